@@ -1,0 +1,1 @@
+"""Typed, strict settings and the recipes that fill them."""

@@ -1,0 +1,15 @@
+"""The error that a user's mistake raises."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class NeuroclError(Exception):
+    """Names the file or key at fault and the remedy. The command line prints it without a traceback."""
+
+
+def nearest_choice(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice closest to a mistyped word, or all of them if none is close."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    close = get_close_matches(word.lower(), by_lower_case, n=1)
+    return f"Did you mean {by_lower_case[close[0]]}?" if close else f"Choose from: {', '.join(by_lower_case.values())}."
