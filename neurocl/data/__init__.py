@@ -1,0 +1,1 @@
+"""From scans and tables on disk to a checked, memory-mapped store, and the batches drawn from it."""

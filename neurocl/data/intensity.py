@@ -1,0 +1,60 @@
+"""Normalising one channel's intensities."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from neurocl.data.preprocessing import window_of
+
+# Bright vessels and fat stay below this multiple of the 99th percentile; faulty voxels do not.
+CEILING = 4.0
+_SAMPLE = 500_000
+
+
+class Normalised(NamedTuple):
+    array: np.ndarray
+    background: float  # also fills what lies outside the scan
+    threshold: float  # tissue is above it
+
+
+def _border_median(array: np.ndarray) -> float:
+    faces = [array[[0, -1]], array[:, [0, -1]], array[:, :, [0, -1]]]
+    return float(np.median(np.concatenate([face.ravel() for face in faces])))
+
+
+def _tissue_levels(array: np.ndarray, floor: float) -> tuple[float, float]:
+    """The height above `floor` that parts tissue from noise, and the tissue's 99th percentile."""
+    step = max(1, round((array.size / _SAMPLE) ** (1 / 3)))
+    sample = array[::step, ::step, ::step]
+    heights = sample[sample > floor] - floor
+    if heights.size < 1000:
+        heights = array[array > floor] - floor
+    if not heights.size:
+        raise ValueError("no voxel is brighter than the background")
+    threshold = 0.15 * float(np.percentile(heights, 99))
+    return threshold, float(np.percentile(heights[heights > threshold], 99))
+
+
+def normalise(array: np.ndarray, method: str, inside: np.ndarray | None = None) -> Normalised:
+    """`inside` is a mask on the array's grid: it alone sets the scale, and everything outside it becomes 0."""
+    if window := window_of(method):
+        scaled = np.clip((array - window[0]) / (window[1] - window[0]), 0, 1)
+        return Normalised(scaled if inside is None else scaled * inside, 0.0, 0.0)
+    border = _border_median(array)
+    # Air is 0 in MRI and PET. It is below 0 in CT and in scans that were normalised before.
+    floor = min(border, 0.0)
+    threshold, high = _tissue_levels(array if inside is None else np.where(inside, array, floor), floor)
+    if method == "percentile":
+        centre, scale, border = floor, high, floor
+    elif method == "zscore":
+        values = array if inside is None else array[inside]
+        centre, scale = float(values.mean(dtype=np.float64)), float(values.std(dtype=np.float64)) or 1.0
+    else:
+        centre, scale, border = 0.0, 1.0, floor
+    scaled = array - np.float32(centre)
+    scaled /= np.float32(scale)
+    if method == "percentile":
+        np.clip(scaled, 0, CEILING, out=scaled)
+    if inside is not None:
+        scaled[~inside], border = 0, centre
+    return Normalised(scaled, (border - centre) / scale, (floor + threshold - centre) / scale)

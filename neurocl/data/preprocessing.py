@@ -1,0 +1,73 @@
+"""What `prepare` does to each scan. It is kept with the store and travels with exported weights."""
+
+import math
+import re
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+
+from neurocl.errors import nearest_choice
+
+STANDARD_VIEW_MM = (182.0, 218.0, 182.0)
+CT_WINDOW = "window:-154:325"
+MAX_STORED_VOXELS = 2**29
+
+
+class Preprocessing(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    spacing: float = Field(2.0, gt=0, allow_inf_nan=False)
+    """Isotropic voxel size in millimetres."""
+    shape: tuple[PositiveInt, PositiveInt, PositiveInt] | None = (91, 109, 91)
+    """None: each scan keeps its own extent."""
+    channels: tuple[str, ...] = Field(("image",), min_length=1)
+    normalisation: tuple[str, ...] = ("percentile",)
+    """One for each channel: `percentile`, `zscore`, `none` or `window:LOW:HIGH`."""
+    brain_mask: bool = False
+    crop_to: str | None = None
+    """The channel whose foreground sets the extent, or with a shape the centre."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _percentile_by_default(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and "channels" in fields:
+            return {"normalisation": ("percentile",) * len(fields["channels"])} | fields
+        return fields
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len(self.normalisation) != len(self.channels):
+            raise ValueError("each channel needs one normalisation")
+        for method in self.normalisation:
+            if method not in ("percentile", "zscore", "none") and window_of(method) is None:
+                choices = nearest_choice(method, ["percentile", "zscore", "none", "window:LOW:HIGH"])
+                raise ValueError(f"{method} is not a normalisation. {choices}")
+        if self.crop_to is not None and self.crop_to not in self.channels:
+            raise ValueError(f"no channel {self.crop_to} to crop to. {nearest_choice(self.crop_to, self.channels)}")
+        if self.shape and math.prod(self.shape) > MAX_STORED_VOXELS:
+            raise ValueError(f"the shape {self.shape} is over the limit of {MAX_STORED_VOXELS:,} voxels")
+        return self
+
+    def differences(self, other: "Preprocessing") -> list[str]:
+        """Lines such as `spacing: 2.0 against 4.0`, this one's value first."""
+        return [f"{key}: {mine} against {theirs}" for key, mine in self if mine != (theirs := getattr(other, key))]
+
+
+def standard_shape(spacing: float) -> tuple[int, int, int]:
+    """The field of view of the MNI template, 91x109x91 at 2 mm."""
+    x, y, z = (math.ceil(length / spacing - 1e-6) for length in STANDARD_VIEW_MM)
+    return x, y, z
+
+
+def window_of(method: str) -> tuple[float, float] | None:
+    match = re.fullmatch(r"window:(-?\d+\.?\d*):(-?\d+\.?\d*)", method)
+    return (float(match[1]), float(match[2])) if match and float(match[1]) < float(match[2]) else None
+
+
+def default_normalisation(channel: str, segmented: bool) -> str:
+    words = set(re.findall("[a-z]+", channel.lower()))
+    if words & {"ct", "ctres", "cta", "cect", "hu"}:
+        return CT_WINDOW
+    if words & {"pet", "pt", "suv"}:
+        return "none"
+    return "zscore" if segmented else "percentile"
