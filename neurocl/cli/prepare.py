@@ -1,0 +1,72 @@
+"""`neurocl prepare`"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from neurocl.errors import NeuroclError
+
+FIND, LABEL, VOXELS, SPLIT = "Finding scans", "Labels", "Voxels", "Splits"
+
+
+def _option(panel: str, metavar: str | None, text: str) -> Any:
+    return typer.Option(help=text, metavar=metavar, rich_help_panel=panel)
+
+
+def command(
+    sources: Annotated[
+        list[Path], typer.Argument(metavar="SOURCE...", help="BIDS, Decathlon, nnU-Net or plain folders, or manifests.")
+    ],
+    out: Annotated[Path | None, typer.Option(metavar="STORE", help="The store to make or update.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List what is found; decode and write nothing.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on unusable scans and on leakage.")] = False,
+    workers: Annotated[int | None, typer.Option(min=1, help="Default: the allowed cores, up to 16.")] = None,
+    pattern: Annotated[str | None, _option(FIND, None, "For plain folders, as in '{subject}/{session}_T1w'.")] = None,
+    suffix: Annotated[str, _option(FIND, None, "The BIDS suffix.")] = "T1w",
+    space: Annotated[str | None, _option(FIND, None, "The BIDS space, or native.")] = None,
+    desc: Annotated[str | None, _option(FIND, None, "The BIDS desc, or none.")] = None,
+    aliases: Annotated[Path | None, _option(FIND, "TABLE", "IDs of one person: columns alias and subject.")] = None,
+    labels: Annotated[list[Path] | None, _option(LABEL, "TABLE", "Joined by subject and visit. Repeatable.")] = None,
+    id_column: Annotated[str | None, _option(LABEL, "COLUMN", "The column that names the subject.")] = None,
+    session_column: Annotated[str | None, _option(LABEL, "COLUMN", "The column that names the visit.")] = None,
+    spacing: Annotated[float, _option(VOXELS, "MM", "The voxel size.")] = 2.0,
+    shape: Annotated[
+        tuple[int, int, int] | None,
+        _option(VOXELS, "X Y Z", "Default: 182x218x182 mm; with segmentations, each scan's own extent."),
+    ] = None,
+    normalise: Annotated[
+        list[str] | None,
+        _option(VOXELS, "METHOD", "percentile, zscore, none or window:LOW:HIGH; CHANNEL=METHOD sets one. Repeatable."),
+    ] = None,
+    crop_to: Annotated[str | None, _option(VOXELS, "CHANNEL", "Keep the box around this channel's foreground.")] = None,
+    masks: Annotated[Path | None, _option(VOXELS, "FOLDER", "Brain masks named after their scans.")] = None,
+    brain_mask: Annotated[
+        bool, typer.Option("--brain-mask", help="Apply a BIDS derivative's desc-brain masks.", rich_help_panel=VOXELS)
+    ] = False,
+    fractions: Annotated[tuple[float, float, float], _option(SPLIT, "TRAIN VAL TEST", "Of subjects.")] = (
+        0.7,
+        0.15,
+        0.15,
+    ),
+    seed: Annotated[int, _option(SPLIT, None, "Of the draw.")] = 0,
+    stratify: Annotated[list[str] | None, _option(SPLIT, "COLUMN", "Balance this label. Repeatable.")] = None,
+    hold_out_site: Annotated[list[str] | None, _option(SPLIT, "SITE", "Test on this site only. Repeatable.")] = None,
+    resplit: Annotated[
+        bool, typer.Option("--resplit", help="Forget the store's frozen splits.", rich_help_panel=SPLIT)
+    ] = False,
+) -> None:
+    """Check, reorient, resample and normalise scans into a store, and report on them."""
+    options = {name: value for name, value in locals().items() if value is not None}
+    for name in ("sources", "out", "dry_run"):
+        options.pop(name, None)
+
+    from neurocl.data import prepare
+
+    if dry_run:
+        scans = prepare.dry_run(sources, **options)
+        print(scans.loc[:, (scans != "").any()].to_csv(sep="\t", index=False), end="")
+    elif out is None:
+        raise NeuroclError("Name the store to write with --out STORE, or only look with --dry-run.")
+    else:
+        prepare.prepare(sources, out, **options)
