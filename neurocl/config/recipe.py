@@ -1,0 +1,98 @@
+"""From a recipe and command-line words to dotted keys. Values stay text until the settings give them a type."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from neurocl.config.flags import split_flags
+from neurocl.config.section import flatten
+from neurocl.config.settings import ALTERNATIVES
+from neurocl.config.shipped import shipped
+from neurocl.config.text import decode_text
+from neurocl.errors import NeuroclError, nearest_choice
+
+log = logging.getLogger(__name__)
+
+MAX_BYTES = 1 << 20
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Guesses no types: YAML would read 23:30:00 as a number, 007 as 7 and 1e-4 as text."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = {}
+        for key_node, value_node in node.value:
+            key = str(key_node.value).strip().lower()
+            if key in mapping:
+                raise yaml.MarkedYAMLError(problem=f"{key} is given twice", problem_mark=key_node.start_mark)
+            mapping[key] = self.construct_object(value_node, deep=True)
+        return mapping
+
+
+def _parse_yaml(text: str, source: object) -> Any:
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise NeuroclError(
+            f"{source}{line}: {error.problem}. Write `key: value`, indent with spaces, and start a title with #."
+        ) from None
+    except yaml.YAMLError as error:
+        raise NeuroclError(f"{source} is not YAML text: {error}") from None
+
+
+def override(keys: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    changes = {
+        key: None if isinstance(value, str) and value.lower() in ("", "~", "null", "none") else value
+        for key, value in changes.items()
+    }
+    merged = {**keys, **changes}
+    for pair in ALTERNATIVES:
+        given = [key for key in pair if changes.get(key) is not None]
+        if len(given) == 2:
+            raise NeuroclError(f"Set {pair[0]} or {pair[1]}, not both.")
+        merged |= {key: None for key in pair if given and key not in given}
+    return merged
+
+
+def _find(recipe: str, folder: Path) -> Path:
+    named = {path.stem: path for path in sorted(shipped("recipes").glob("*.yaml"))}
+    if (folder / recipe).is_file():
+        return folder / recipe
+    if recipe.lower() in named:
+        return named[recipe.lower()]
+    raise NeuroclError(f"{recipe} is neither a file nor a shipped recipe. {nearest_choice(recipe, named)}")
+
+
+def _read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
+    if path.resolve() in children:
+        raise NeuroclError(f"{path} is its own base. Remove the circular `base` key.")
+    if path.stat().st_size > MAX_BYTES:
+        raise NeuroclError(f"{path} is over 1 MB, so it is not a recipe.")
+    content = _parse_yaml(decode_text(path.read_bytes(), path), path)
+    if not isinstance(content, dict):
+        raise NeuroclError(f"{path} holds no settings. A recipe has lines such as `train: {{steps: 100}}`.")
+    base = content.pop("base", None)
+    inherited = _read(_find(str(base), path.parent), (*children, path.resolve())) if base else {}
+    return override(inherited, flatten({key: value for key, value in content.items() if value != ""}))
+
+
+def read_arguments(arguments: Sequence[str]) -> dict[str, Any]:
+    """The keys of `[RECIPE] [--flag ...] [key=value ...]`; later ones win."""
+    flag_keys, words = split_flags(arguments)
+    recipes = [word for word in words if "=" not in word]
+    if len(recipes) > 1:
+        raise NeuroclError(f"Expected one recipe, then key=value pairs, but got {' and '.join(recipes)}.")
+    if not recipes and not flag_keys:
+        log.info("No recipe given: using `demo`.")
+        recipes = ["demo"]
+    keys: dict[str, Any] = {}
+    if recipes:
+        path = _find(recipes[0], Path())
+        keys = {"run.dir": f"runs/{path.stem}", **_read(path)}
+    pairs = (word.split("=", 1) for word in words if "=" in word)
+    typed = {key.strip().lower(): _parse_yaml(v, key) if v.startswith(("[", "{")) else v for key, v in pairs}
+    return override(override(keys, flag_keys), flatten(typed))

@@ -1,0 +1,123 @@
+"""The settings that every task shares. A task adds its own sections; docs/keys.md describes each key."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from neurocl.config.durations import Duration
+from neurocl.config.section import Section
+
+Probability = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(gt=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+
+# Two ways to say one thing: setting either key clears the other.
+ALTERNATIVES = (
+    ("train.steps", "train.epochs"),
+    ("optim.warmup_steps", "optim.warmup_epochs"),
+    ("eval.every_steps", "eval.every_epochs"),
+)
+
+
+class DataSettings(Section):
+    store: Path | None = None
+    synthetic: bool = False
+    stage_to: str | None = None
+
+
+class RunSettings(Section):
+    dir: Path = Path("runs/run")
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+
+
+class ModelSettings(Section):
+    name: str = "resnet18"
+    init_from: Path | None = None
+    init_epoch: PositiveInt | None = None
+
+
+class TaskSettings(Section):
+    name: str = "contrastive"
+
+
+class TrainSettings(Section):
+    steps: PositiveInt | None = None
+    epochs: PositiveInt | None = None
+    batch_size: PositiveInt = 32
+    chunk_size: PositiveInt | None = None
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    zero: str | None = None
+    compile: bool = False
+    sharpness_rho: NonNegativeFloat = 0.0
+    sharpness_adaptive: bool = False
+    gradient_penalty: NonNegativeFloat = 0.0
+    overflow_replays: NonNegativeInt = 8
+    max_skipped_steps: PositiveInt = 10
+
+
+class OptimSettings(Section):
+    name: Literal["adam", "adamw", "sgd", "rmsprop", "muon"] = "adam"
+    lr: PositiveFloat = 1e-4
+    weight_decay: NonNegativeFloat = 0.0
+    momentum: BelowOne = 0.9
+    beta2: BelowOne = 0.999
+    clip_norm: PositiveFloat | None = 1.0
+    layer_decay: Fraction = 1.0
+    schedule: Literal["constant", "step", "multistep", "cosine", "one_cycle", "plateau"] = "constant"
+    warmup_steps: NonNegativeInt | None = None
+    warmup_epochs: NonNegativeFloat | None = None
+    min_lr: NonNegativeFloat = 1e-6
+    decay_factor: Fraction = 0.75
+    decay_every_epochs: PositiveInt = 10
+    decay_at_epochs: tuple[PositiveInt, ...] = ()
+    plateau_patience: PositiveInt = 5
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        if (self.schedule == "multistep") != bool(self.decay_at_epochs):
+            raise ValueError("optim.schedule=multistep and optim.decay_at_epochs, such as [30, 60], go together")
+        return self
+
+
+class EvalSettings(Section):
+    every_steps: PositiveInt | None = None
+    every_epochs: PositiveInt | None = None
+    at_start: bool = True
+    metric: str | None = None
+    min_change: NonNegativeFloat = 0.0
+    patience: PositiveInt | None = None
+
+
+class CheckpointSettings(Section):
+    every_steps: PositiveInt | None = None
+    every_minutes: PositiveFloat | None = 30.0
+    keep: PositiveInt = 2
+    milestone_epochs: PositiveInt | None = 5
+
+
+class BudgetSettings(Section):
+    time: Duration | None = None
+    margin: Duration = 60.0
+
+
+class Settings(Section):
+    data: DataSettings = DataSettings()
+    run: RunSettings = RunSettings()
+    task: TaskSettings = TaskSettings()
+    model: ModelSettings = ModelSettings()
+    train: TrainSettings = TrainSettings()
+    optim: OptimSettings = OptimSettings()
+    eval: EvalSettings = EvalSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    budget: BudgetSettings = BudgetSettings()
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.train.steps is None and self.train.epochs is None:
+            raise ValueError("Set train.steps or train.epochs")
+        if self.data.store is None and not self.data.synthetic:
+            raise ValueError("Set data.store to a folder made by `neurocl prepare`")
+        if self.model.init_epoch and not self.model.init_from:
+            raise ValueError("model.init_epoch needs model.init_from")
+        return self
