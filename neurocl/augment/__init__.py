@@ -1,0 +1,1 @@
+"""Augmentation of whole batches on the training device: each view's parameters are drawn, then applied."""

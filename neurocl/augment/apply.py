@@ -1,0 +1,93 @@
+"""Apply drawn parameters to a batch. A view's result does not depend on its batch-mates."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from neurocl.augment.draw import Draw
+from neurocl.augment.separable import along, smooth_field, sobel
+from neurocl.augment.warp import resample, sampling_grid
+
+
+def _collate(draws: Sequence[Draw], device: torch.device) -> dict[str, Tensor]:
+    """Stack each parameter, giving views without it the value that changes nothing."""
+    stacked = {}
+    for name, example in {name: v for draw in draws for name, v in draw.items() if name != "noise_seed"}.items():
+        shape = np.shape(example)
+        is_matrix = name.startswith(("matrix", "filter"))
+        neutral = np.eye(*shape) if is_matrix else np.full(shape, float(name in ("bias", "gamma")))
+        values = torch.from_numpy(np.array([draw.get(name, neutral) for draw in draws], dtype=np.float32))
+        values = values if shape else values.view(-1, 1, 1, 1, 1)
+        stacked[name] = values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
+    return stacked
+
+
+def _cut_holes(views: Tensor, holes: Tensor) -> None:
+    centres = [torch.arange(size, device=views.device) + 0.5 for size in views.shape[2:]]
+    for hole in holes.unbind(1):
+        x, y, z = ((hole[:, :1, axis] < centres[axis]) & (centres[axis] < hole[:, 1:, axis]) for axis in range(3))
+        views.masked_fill_((x[:, :, None, None] & (y[:, None, :, None] & z[:, None, None, :]))[:, None], 0)
+
+
+def _apply_together(
+    volumes: Tensor, draws: Sequence[Draw], spacing: float, labels: Tensor | None, keep_background: bool
+) -> tuple[Tensor, Tensor | None]:
+    drawn, shape = _collate(draws, volumes.device), volumes.shape[2:]
+    views = volumes.to(torch.float32, copy=True)
+    if "matrix" in drawn:
+        grid = sampling_grid(drawn["matrix"], drawn.get("elastic"), shape, spacing)
+        warped = resample(views, grid)
+        # Even the identity resamples with rounding, which would smear tissue into empty background.
+        for index, draw in enumerate(draws):
+            if "matrix" not in draw:
+                warped[index] = views[index]
+        views = warped
+        if labels is not None:
+            labels = resample(labels[:, None].float(), grid, "nearest")[:, 0].to(labels.dtype)
+    foreground = views.sign().abs_() if keep_background else None
+    if "bias" in drawn:
+        views *= smooth_field(drawn["bias"], shape)
+    if "gamma" in drawn:
+        # x |x|^(g - 1) keeps zeros and signs, and is quicker than pow.
+        views *= views.abs().add_(1e-6).log_().mul_(drawn["gamma"] - 1).exp_()
+    for axis in range(3):
+        if f"filter{axis}" in drawn:
+            views = along(views, drawn[f"filter{axis}"], axis)
+    for index, draw in enumerate(draws):
+        view = views[index : index + 1]
+        if "sobel" in draw:
+            view.copy_(sobel(view))
+        if "noise" in draw:
+            generator = torch.Generator(view.device).manual_seed(draw["noise_seed"])
+            view.add_(torch.randn(view.shape, generator=generator, device=view.device), alpha=draw["noise"])
+    if "holes" in drawn:
+        _cut_holes(views, drawn["holes"])
+    return views if foreground is None else views.mul_(foreground), labels
+
+
+@torch.no_grad()
+def augment_with_labels(
+    volumes: Tensor, labels: Tensor | None, draws: Sequence[Draw], spacing: float, keep_background: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """Float32 views of `volumes [B, C, X, Y, Z]`, and integer `labels [B, X, Y, Z]` warped with them.
+
+    With `keep_background`, voxels that are 0 after the warp stay 0, so that a ViT can skip them.
+    """
+    if volumes.device.type != "cpu":
+        return _apply_together(volumes, draws, spacing, labels, keep_background)
+    # One view fits a CPU's cache and a batch does not.
+    views = torch.empty(volumes.shape)
+    warped_labels = None if labels is None else torch.empty_like(labels)
+    for index, draw in enumerate(draws):
+        one = slice(index, index + 1)
+        own_labels = None if labels is None else labels[one]
+        views[one], own_labels = _apply_together(volumes[one], [draw], spacing, own_labels, keep_background)
+        if warped_labels is not None and own_labels is not None:
+            warped_labels[one] = own_labels
+    return views, warped_labels
+
+
+def augment(volumes: Tensor, draws: Sequence[Draw], spacing: float, keep_background: bool = False) -> Tensor:
+    return augment_with_labels(volumes, None, draws, spacing, keep_background)[0]

@@ -1,0 +1,122 @@
+"""Which transforms run, how often and how hard. Lengths are in millimetres and angles in degrees."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from neurocl.config.section import Section, flatten, nest
+from neurocl.config.settings import BelowOne, Fraction, Probability
+
+Range = Annotated[tuple[PositiveFloat, PositiveFloat], AfterValidator(lambda pair: tuple(sorted(pair)))]
+
+
+class Transform(Section):
+    probability: Probability = 0.0
+
+
+class Affine(Transform):
+    degrees: NonNegativeFloat = 7.0
+    shift_mm: NonNegativeFloat = 8.0
+    scale: BelowOne = 0.05
+
+
+class Elastic(Transform):
+    displacement_mm: NonNegativeFloat = 6.0
+
+
+class Crop(Transform):
+    min_side: Fraction = 0.75
+
+
+class BiasField(Transform):
+    strength: NonNegativeFloat = 0.3
+
+
+class Gamma(Transform):
+    range: Range = (0.8, 1.25)
+
+
+class Blur(Transform):
+    sigma_mm: Range = (0.5, 2.5)
+
+
+class LowResolution(Transform):
+    thickness_mm: Range = (2.0, 6.0)
+
+
+class Ghosting(Transform):
+    strength: BelowOne = 0.2
+
+
+class Noise(Transform):
+    std: NonNegativeFloat = 0.05
+
+
+class Cutout(Transform):
+    count: PositiveInt = 2
+    side_mm: PositiveFloat = 48.0
+
+
+_MILD = {"affine.probability": 1, "gamma.probability": 1, "noise.probability": 1}
+_STRONG = _MILD | {
+    "affine.degrees": 15,
+    "affine.shift_mm": 16,
+    "affine.scale": 0.15,
+    "gamma.range": (0.7, 1.5),
+    "noise.std": 0.1,
+    "elastic.probability": 0.3,
+    "crop.probability": 0.3,
+    "bias_field.probability": 0.8,
+    "blur.probability": 0.3,
+    "low_resolution.probability": 0.2,
+    "ghosting.probability": 0.1,
+    "cutout.probability": 0.5,
+    "sobel.probability": 0.05,
+}
+
+
+class AugmentSettings(Section):
+    """A preset, with any of its values changed. The transforms are listed in the order in which they apply."""
+
+    preset: Literal["off", "mild", "strong"] = "mild"
+    policy: Literal["independent", "chain"] = "independent"
+    chain_length: PositiveInt = 2
+    flip: Transform = Transform()
+    affine: Affine = Affine()
+    crop: Crop = Crop()
+    elastic: Elastic = Elastic()
+    bias_field: BiasField = BiasField()
+    gamma: Gamma = Gamma()
+    blur: Blur = Blur()
+    low_resolution: LowResolution = LowResolution()
+    ghosting: Ghosting = Ghosting()
+    sobel: Transform = Transform()
+    noise: Noise = Noise()
+    cutout: Cutout = Cutout()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_from_preset(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        preset = str(given.get("preset", "mild") or "off").lower()
+        values: dict[str, Any] = {"mild": _MILD, "strong": _STRONG}.get(preset, {})  # type: ignore[assignment]
+        return nest({**values, **flatten(given), "preset": preset})
+
+    @model_validator(mode="after")
+    def _check_chain(self) -> Self:
+        pool = self.chain_pool()
+        longest = len(pool) - ("sobel" in pool and "noise" in pool)
+        if self.policy == "chain" and self.chain_length > longest:
+            raise ValueError(
+                f"augment.chain_length={self.chain_length} is more than the {longest} transforms that can be chained. "
+                "Shorten it, or use augment.preset=strong"
+            )
+        return self
+
+    def enabled(self) -> dict[str, Transform]:
+        return {name: value for name, value in self if isinstance(value, Transform) and value.probability > 0}
+
+    def chain_pool(self) -> list[str]:
+        """A flip alone would make a poor link, so it keeps its own probability."""
+        return [name for name in self.enabled() if name != "flip"]

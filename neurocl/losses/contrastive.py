@@ -1,0 +1,61 @@
+"""Contrastive losses over projections `z [N, D]`, which are scaled to unit length here.
+
+Each is the mean over the anchors that have a positive. With `anchors`, only those rows of the similarity matrix
+are computed and the result is their share of that mean, so the shares of all ranks add up to the loss.
+"""
+
+import torch
+from torch import Tensor
+
+ALL = slice(None)
+# Finite, so that a row with nothing left in it has a zero gradient and not NaN.
+_LEFT_OUT = -1e30
+
+
+def unit(z: Tensor) -> Tensor:
+    """Rows of length one, in float32 or wider. An all-zero row stays zero, with a gradient of ordinary size."""
+    z = z.to(torch.promote_types(z.dtype, torch.float32))
+    length = torch.linalg.vector_norm(z, dim=-1, keepdim=True)
+    return z / length.masked_fill(length == 0, 1)
+
+
+def similarities(z: Tensor, temperature: float, anchors: slice = ALL) -> tuple[Tensor, Tensor]:
+    """Scaled cosines `[anchors, N]`, and the mask of each anchor's own column."""
+    if temperature <= 0:
+        raise ValueError(f"temperature must be above 0, not {temperature}")
+    z = unit(z)
+    index = torch.arange(len(z), device=z.device)
+    with torch.autocast(z.device.type, enabled=False):
+        return (z[anchors] / temperature) @ z.T, index[anchors, None] == index
+
+
+def _mean_over_positives(pair_losses: Tensor, positive: Tensor, labels: Tensor) -> Tensor:
+    per_anchor = pair_losses.masked_fill(~positive, 0).sum(1) / positive.sum(1).clamp(min=1)
+    ordered = labels.sort().values
+    repeats = torch.searchsorted(ordered, ordered, right=True) - torch.searchsorted(ordered, ordered)
+    return per_anchor.sum() / (repeats > 1).sum().clamp(min=1)
+
+
+def eps_sup_info_nce(
+    z: Tensor, labels: Tensor, temperature: float = 0.1, epsilon: float = 0.0, *, anchors: slice = ALL
+) -> Tensor:
+    """Epsilon-SupInfoNCE (Barbano et al., arXiv 2211.05568): each positive against the negatives alone."""
+    s, own = similarities(z, temperature, anchors)
+    same = labels[anchors, None] == labels
+    negatives = s.masked_fill(same, _LEFT_OUT).logsumexp(1, keepdim=True)
+    return _mean_over_positives(torch.logaddexp(negatives - s, s.new_full((), -epsilon)), same & ~own, labels)
+
+
+def sup_con(z: Tensor, labels: Tensor, temperature: float = 0.1, *, anchors: slice = ALL) -> Tensor:
+    """SupCon: each positive against all other views."""
+    s, own = similarities(z, temperature, anchors)
+    others = s.masked_fill(own, _LEFT_OUT).logsumexp(1, keepdim=True)
+    return _mean_over_positives(others - s, (labels[anchors, None] == labels) & ~own, labels)
+
+
+def y_aware(z: Tensor, y: Tensor, temperature: float = 0.1, sigma: float = 5.0, *, anchors: slice = ALL) -> Tensor:
+    """Every other view is a positive, weighted by a Gaussian of its distance in the continuous label `y [N]`."""
+    s, own = similarities(z, temperature, anchors)
+    distance = (y[anchors, None] - y).to(s.dtype) / sigma
+    weights = (-distance.square() / 2).masked_fill(own, _LEFT_OUT).softmax(1)
+    return -(weights * s.masked_fill(own, _LEFT_OUT).log_softmax(1)).sum() / len(z)

@@ -1,0 +1,1 @@
+"""Optimizers, their parameter groups, and the rate as a function of the step."""

@@ -1,0 +1,50 @@
+"""Muon for hidden matrices and flattened kernels, AdamW for the rest, as one optimizer.
+
+torch's own Muon takes 2D parameters only and rounds to bfloat16, which would make the update depend on the rank count.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """Push the singular values towards 1."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalise(matrix.T).T
+    a, b, c = _NEWTON_SCHULZ
+    x = matrix / matrix.norm().clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class Muon(torch.optim.AdamW):
+    """Groups marked `hidden` take Muon steps, scaled to the size of AdamW's so that one rate serves both."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:
+        groups = self.param_groups
+        self.param_groups = [group for group in groups if not group["hidden"]]
+        try:
+            super().step()
+        finally:
+            self.param_groups = groups
+        for group in groups:
+            for weight in group["params"] if group["hidden"] else ():
+                if weight.grad is not None:
+                    self._muon_step(weight, group)
+
+    def _muon_step(self, weight: Tensor, group: dict[str, Any]) -> None:
+        assert weight.grad is not None
+        momentum, state = group["betas"][0], self.state[weight]
+        if not state:
+            state["momentum_buffer"] = torch.zeros_like(weight)
+        state["momentum_buffer"].lerp_(weight.grad, 1 - momentum)
+        update = orthogonalise(weight.grad.lerp(state["momentum_buffer"], momentum).flatten(1))
+        weight.mul_(1 - group["lr"] * group["weight_decay"])
+        weight.add_(update.reshape(weight.shape), alpha=-group["lr"] * 0.2 * max(update.shape) ** 0.5)
