@@ -1,0 +1,31 @@
+"""Run a trained network over stored scans."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from neurocl.data.store import Store
+
+_VOXELS_PER_BATCH = 4_000_000
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def read_volumes(store: Store, rows: Sequence[int]) -> Tensor:
+    """Float16 `[B, C, X, Y, Z]`, copied from the memory map."""
+    return torch.from_numpy(np.stack([store.voxels(row) for row in rows]))
+
+
+@torch.no_grad()
+def run_on_scans(
+    network: Callable[[Tensor], Tensor], store: Store, rows: Sequence[int], device: torch.device
+) -> Tensor:
+    """The network's outputs for `rows` (at least one), as float32 on the CPU."""
+    same_shape = store.preprocessing.shape is not None
+    size = max(_VOXELS_PER_BATCH // store.voxels(rows[0]).size, 1) if same_shape else 1
+    batches = (read_volumes(store, rows[start : start + size]) for start in range(0, len(rows), size))
+    return torch.cat([network(batch.to(device).float()).float().cpu() for batch in batches])

@@ -1,0 +1,18 @@
+"""An encoder with the head that the contrastive loss sees."""
+
+from torch import Tensor, nn
+
+from neurocl.models.encoder import Encoder
+
+
+class ProjectionModel(nn.Module):
+    """Gives projections `[B, size]`. The losses scale them to unit length, in float32."""
+
+    def __init__(self, encoder: Encoder, size: int) -> None:
+        super().__init__()
+        self.encoder = encoder
+        width = encoder.out_features
+        self.head = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, size))
+
+    def forward(self, volumes: Tensor) -> Tensor:
+        return self.head(self.encoder(volumes))

@@ -1,0 +1,155 @@
+"""The checkpoint format: a folder of safetensors shards and checksummed JSON that belongs to no engine."""
+
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from neurocl.errors import NeuroclError
+from neurocl.storage.atomic import sync
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT_VERSION = 1
+SHARD_BYTES = 128 << 20
+_NAME = re.compile(r"step-\d+(-unevaluated)?")
+
+
+class DamagedCheckpoint(NeuroclError):
+    pass
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+
+    @property
+    def step(self) -> int:
+        return int(self.path.name.split("-")[1])
+
+    @property
+    def evaluated(self) -> bool:
+        """False if the run was paused with an evaluation due. The resumed run saves this step again."""
+        return not self.path.name.endswith("-unevaluated")
+
+    @property
+    def history(self) -> Path:
+        return self.path / "history.jsonl"
+
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        return json.loads((self.path / "state.json").read_text())
+
+    def verify(self, skip: str = "\0") -> None:
+        """Check every file against its checksum, except those whose name starts with `skip`."""
+        try:
+            manifest = json.loads((self.path / "manifest.json").read_text())
+            version, files = manifest["format_version"], manifest["files"]
+            if version > FORMAT_VERSION:
+                raise NeuroclError(f"{self.path} has checkpoint format {version}. Upgrade neurocl to read it.")
+            present = {path.name for pattern in ("*.safetensors", "state.json") for path in self.path.glob(pattern)}
+            for name in sorted({*files, *present}):
+                if not name.startswith(skip) and _digest(self.path / name) != files.get(name):
+                    raise DamagedCheckpoint(f"{self.path} is damaged: {name} does not match its checksum.")
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise DamagedCheckpoint(f"{self.path} is damaged: {error}.") from None
+
+    def tensors(self, kind: str) -> Iterator[tuple[str, "Tensor"]]:
+        """The `weights` or the `optimizer` state, one tensor at a time, in the same order on every rank."""
+        from safetensors import safe_open
+
+        for shard in sorted(self.path.glob(f"{kind}-*.safetensors")):
+            with safe_open(shard, "pt") as file:
+                for name in sorted(file.keys()):
+                    yield name, file.get_tensor(name)
+
+    def remove(self) -> None:
+        # Renamed first, so that a kill leaves nothing that looks like a checkpoint.
+        shutil.rmtree(self.path.rename(self.path.with_name(f".{self.path.name}.partial")))
+
+
+def list_checkpoints(run: Path) -> list[Checkpoint]:
+    """Oldest first."""
+    found = [Checkpoint(path) for path in (run / "checkpoints").glob("step-*") if _NAME.fullmatch(path.name)]
+    return sorted(found, key=lambda checkpoint: (checkpoint.step, checkpoint.evaluated))
+
+
+def remove_partial(run: Path) -> None:
+    for path in (run / "checkpoints").glob(".*.partial"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _shards(tensors: Iterable[tuple[str, "Tensor"]]) -> Iterator[dict[str, "Tensor"]]:
+    shard, size = {}, 0
+    for name, tensor in tensors:
+        shard[name] = tensor.detach().cpu().contiguous()
+        size += tensor.nbytes
+        if size >= SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+    if shard:
+        yield shard
+
+
+def write_checkpoint(
+    run: Path,
+    step: int,
+    evaluated: bool,
+    state: dict[str, Any],
+    history: Path,
+    tensors: dict[str, Iterable[tuple[str, "Tensor"]]],
+) -> Checkpoint:
+    """Write under a temporary name, sync, then rename. Only one shard is in memory at a time."""
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    final = run / "checkpoints" / f"step-{step:08d}{'' if evaluated else '-unevaluated'}"
+    partial = final.with_name(f".{final.name}.partial")
+    try:
+        partial.mkdir(parents=True)
+        # Syncing and hashing overlap with the writing of the next shard.
+        with ThreadPoolExecutor(1) as syncer, ThreadPoolExecutor(1) as hasher:
+            synced, digests = [], {}
+
+            def seal(path: Path) -> None:
+                synced.append(syncer.submit(sync, path))
+                digests[path.name] = hasher.submit(_digest, path)
+
+            (partial / "state.json").write_text(json.dumps(state))
+            seal(partial / "state.json")
+            seal(shutil.copyfile(history, partial / "history.jsonl"))
+            for kind, stream in tensors.items():
+                for index, shard in enumerate(_shards(stream)):
+                    path = partial / f"{kind}-{index:04d}.safetensors"
+                    save_file(shard, path)
+                    shard.clear()
+                    # safetensors makes its files private, which a lab's shared folder does not want.
+                    shutil.copymode(partial / "state.json", path)
+                    seal(path)
+            for job in synced:
+                job.result()
+        manifest = {"format_version": FORMAT_VERSION, "files": {name: job.result() for name, job in digests.items()}}
+        (partial / "manifest.json").write_text(json.dumps(manifest, indent=1))
+        sync(partial / "manifest.json")
+        sync(partial)
+        partial.rename(final)
+        sync(final.parent)
+    except (OSError, SafetensorError) as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise NeuroclError(
+            f"Could not save {final}: {error}. Earlier checkpoints are intact. "
+            "Free some space or raise the quota, then start the same command again."
+        ) from None
+    return Checkpoint(final)
