@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -19,3 +20,31 @@ def real_data():
     if not folder.is_dir():
         pytest.skip(f"no real scans at {folder}; set NEUROCL_TEST_DATA")
     return folder
+
+
+@pytest.fixture(scope="session")
+def small_store(tmp_path_factory):
+    """53 synthetic subjects (37 train) with two visits each, as 16 x 20 x 16 voxels of 12 mm."""
+    from neurocl.data.prepare import prepare
+    from neurocl.data.synthetic import write_cohort
+
+    folder = tmp_path_factory.mktemp("small_store")
+    manifest = write_cohort(folder / "scans", subjects=53, spacing=8.0)
+    return prepare([manifest], folder / "store", spacing=12.0, shape=(16, 20, 16)).path
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs CUDA")
+
+
+@pytest.fixture(autouse=True)
+def _messages_reach_caplog():
+    """The command line takes the package's logger over; undo that after each test."""
+    yield
+    log = logging.getLogger("neurocl")
+    log.handlers, log.propagate = [], True
+    log.setLevel(logging.NOTSET)

@@ -11,6 +11,11 @@ from neurocl.errors import NeuroclError
 
 COMMANDS = (
     "prepare",
+    "train",
+    "export",
+    "embed",
+    "predict",
+    "configs",
 )
 
 

@@ -1,0 +1,6 @@
+# One process.
+compute_environment: LOCAL_MACHINE
+distributed_type: 'NO'
+num_machines: 1
+num_processes: 1
+use_cpu: false

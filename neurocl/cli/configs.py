@@ -1,0 +1,19 @@
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def command(out: Annotated[Path | None, typer.Option(help="Copy them here; existing files are kept.")] = None) -> None:
+    """List the shipped recipes and launch files, or copy them to edit."""
+    from neurocl.config.shipped import FOLDERS, shipped
+
+    for folder in FOLDERS:
+        files = sorted(shipped(folder).iterdir())
+        print(f"{out / folder if out else shipped(folder)}: {', '.join(file.stem for file in files)}")
+        if out:
+            (out / folder).mkdir(parents=True, exist_ok=True)
+            for file in files:
+                if not (out / folder / file.name).exists():
+                    shutil.copyfile(file, out / folder / file.name)

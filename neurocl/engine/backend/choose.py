@@ -1,0 +1,49 @@
+"""Decide where and how a run computes, and refuse what that cannot honour, before anything is built."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import nn
+
+from neurocl.config.settings import Settings
+from neurocl.distributed.ranks import world_size
+from neurocl.engine.backend.launch import join_ranks
+from neurocl.engine.backend.precision import choose_precision
+from neurocl.engine.backend.replicated import Backend
+from neurocl.engine.backend.zero_config import complete_zero_config, find_zero_config
+from neurocl.errors import NeuroclError
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    precision: str
+    zero: dict[str, Any] | None
+
+    def __str__(self) -> str:
+        ranks = world_size()
+        engine = (
+            f"ZeRO-{self.zero['zero_optimization']['stage']}" if self.zero else "DDP" if ranks > 1 else "no sharding"
+        )
+        if self.device.type == "cuda":
+            return f"{ranks} x {torch.cuda.get_device_name(self.device)}, {engine}, {self.precision}"
+        who = f"{ranks} gloo ranks" if ranks > 1 else "1 process"
+        return f"{who} on the CPU (no GPU in use), {torch.get_num_threads()} thread(s) each, {engine}, {self.precision}"
+
+    def backend(self, model: nn.Module, settings: Settings) -> Backend:
+        if self.zero is None:
+            return Backend(model, settings, self.device, self.precision)
+        from neurocl.engine.backend.zero import ZeroBackend
+
+        return ZeroBackend(model, settings, self.device, self.precision, self.zero)
+
+
+def place(settings: Settings) -> Placement:
+    zero = find_zero_config(settings)
+    if zero is not None and find_spec("deepspeed") is None:
+        raise NeuroclError("ZeRO needs DeepSpeed. Install neurocl with its `deepspeed` extra.")
+    device = join_ranks(zero is not None)
+    precision = choose_precision(settings.train.precision, device)
+    return Placement(device, precision, None if zero is None else complete_zero_config(zero, settings, precision))

@@ -1,0 +1,77 @@
+"""What `accelerate launch` asked for, and joining the other ranks."""
+
+import os
+import socket
+from datetime import timedelta
+from functools import cache
+
+import torch
+import torch.distributed as dist
+from accelerate import PartialState
+from accelerate.state import AcceleratorState
+
+from neurocl.config.allocation import allowed_cores
+from neurocl.errors import NeuroclError
+
+_TAKEN_OVER = ("MIXED_PRECISION", "USE_CPU", "USE_DEEPSPEED", "GRADIENT_", "CONFIG_DS_FIELDS", "DEEPSPEED_")
+_UNSUPPORTED = {
+    "USE_FSDP": (("false",), "FSDP. Use a ZeRO-3 launch file"),
+    "USE_MEGATRON_LM": (("false",), "Megatron. Use a DDP or ZeRO launch file"),
+    "DYNAMO_BACKEND": (("no",), "the launcher's dynamo setting. Use train.compile=true"),
+    "GRADIENT_ACCUMULATION_STEPS": (("1", "auto"), "the launcher's gradient accumulation. Use train.chunk_size"),
+}
+
+
+@cache
+def launcher_options() -> dict[str, str]:
+    """The launcher's ACCELERATE_* variables. Those that the backend honours itself are hidden from Accelerate."""
+    options = {name.removeprefix("ACCELERATE_"): v for name, v in os.environ.items() if name.startswith("ACCELERATE_")}
+    for name, (harmless, remedy) in _UNSUPPORTED.items():
+        if name in options and options[name].lower() not in harmless:
+            raise NeuroclError(f"neurocl does not run with {remedy}.")
+    for name in options:
+        if name.startswith(_TAKEN_OVER):
+            del os.environ[f"ACCELERATE_{name}"]
+    return options
+
+
+def _pose_as_one_rank() -> None:
+    """DeepSpeed needs a process group even in a single process."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+
+
+def join_ranks(zero: bool) -> torch.device:
+    """Start or reuse the process group, and return this rank's device."""
+    on_cpu = not torch.cuda.is_available() or launcher_options().get("USE_CPU", "").lower() in ("1", "true")
+    launcher_options()
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if not on_cpu and local_ranks > torch.cuda.device_count():
+        raise NeuroclError(
+            f"{local_ranks} ranks were launched on a node with {torch.cuda.device_count()} GPUs. "
+            f"Add --num_processes {torch.cuda.device_count()} to `accelerate launch`."
+        )
+    cores = max(allowed_cores() // local_ranks, 1)
+    asked = os.environ.setdefault("OMP_NUM_THREADS", str(cores))
+    torch.set_num_threads(min(int(asked), cores) if asked.isdigit() else cores)
+    if zero and "LOCAL_RANK" not in os.environ:
+        _pose_as_one_rank()
+    os.environ["ACCELERATE_USE_DEEPSPEED"] = str(zero).lower()
+    if on_cpu:
+        os.environ["DS_ACCELERATOR"] = "cpu"
+    # Accelerate's state is global; a second run in one process may have another backend.
+    AcceleratorState._reset_state(reset_partial_state=True)
+    # Without cpu=True, a GPU launch file on a machine with no GPU gives ranks that each believe they are alone.
+    state = PartialState(cpu=on_cpu, timeout=timedelta(hours=1))
+    if state.num_processes != int(os.environ.get("WORLD_SIZE", "1")):
+        raise NeuroclError(
+            f"{os.environ['WORLD_SIZE']} ranks were launched, but {state.num_processes} joined. Use `accelerate launch`."
+        )
+    return torch.device("cpu") if on_cpu else torch.device("cuda", torch.cuda.current_device())
+
+
+def leave_ranks() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

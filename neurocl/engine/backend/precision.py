@@ -1,0 +1,77 @@
+"""Mixed precision, the same on every backend: float32 weights, autocast inside the model, and one loss scale."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from neurocl.engine.backend.launch import launcher_options
+from neurocl.errors import NeuroclError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+GROWTH_INTERVAL = 2000
+
+
+def choose_precision(asked: str, device: torch.device) -> str:
+    launched = launcher_options().get("MIXED_PRECISION", "no").lower()
+    if launched not in ("no", "bf16", "fp16"):
+        raise NeuroclError(f"The launcher's mixed_precision is {launched}. Use bf16, fp16 or 'no'.")
+    if launched != "no" and asked not in ("auto", launched):
+        raise NeuroclError(f"train.precision={asked} contradicts the launcher's mixed_precision={launched}. Drop one.")
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    precision = asked if asked != "auto" else launched if launched != "no" else "bf16" if has_bf16 else "fp32"
+    if precision == "bf16" and device.type == "cuda" and not has_bf16:
+        raise NeuroclError(f"{torch.cuda.get_device_name(device)} has no bf16. Use train.precision=fp16.")
+    if device.type == "cuda":
+        # fp32 means fp32: by default cuDNN would round convolutions to TF32.
+        torch.backends.cudnn.allow_tf32 = precision != "fp32"
+        torch.backends.cudnn.benchmark = True
+    return precision
+
+
+class Autocast(nn.Module):
+    """Inside the wrapped model, since DeepSpeed switches off an autocast that surrounds it."""
+
+    def __init__(self, model: nn.Module, device: torch.device, precision: str, compiled: bool) -> None:
+        super().__init__()
+        self.model: Any = torch.compile(model) if compiled else model
+        self._device, self._dtype = device.type, DTYPES[precision]
+
+    def forward(self, **inputs: Tensor) -> Any:
+        if self._dtype == torch.float32:
+            return self.model(**inputs)
+        with torch.autocast(self._device, self._dtype):
+            return tree_map_only(Tensor, Tensor.float, self.model(**inputs))
+
+
+@dataclass
+class LossScaler:
+    """Keeps fp16 gradients in range. torch's GradScaler cannot reach ZeRO's shards, and DeepSpeed's needs a GPU."""
+
+    enabled: bool
+    scale: float = 1.0
+    good_steps: int = 0
+
+    def __post_init__(self) -> None:
+        self.scale = 2.0**16 if self.enabled else 1.0
+
+    def count_good_step(self) -> None:
+        self.good_steps += 1
+        if self.enabled and self.good_steps % GROWTH_INTERVAL == 0:
+            self.scale *= 2
+
+    def lower(self) -> bool:
+        """Halve the scale after an overflow; False if that cannot help."""
+        if not self.enabled or self.scale <= 2.0**-8:
+            return False
+        self.scale, self.good_steps = self.scale / 2, 0
+        return True
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return {"scale": self.scale, "good_steps": self.good_steps} if self.enabled else None
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        if self.enabled and state:
+            self.scale, self.good_steps = state["scale"], state["good_steps"]

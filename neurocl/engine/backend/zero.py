@@ -1,0 +1,123 @@
+"""DeepSpeed ZeRO 1 to 3. The only module that imports DeepSpeed, and it relies on some of its internals."""
+
+import copy
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import deepspeed
+import torch
+from accelerate import Accelerator, DeepSpeedPlugin
+from deepspeed import utils as fragments
+from torch import Tensor, nn
+
+from neurocl.config.settings import Settings
+from neurocl.distributed.ranks import rank, world_size
+from neurocl.engine.backend.replicated import Backend, NamedTensors, state_on_device
+
+
+def _empty_copy(model: nn.Module) -> nn.Module:
+    """The model without storage for its parameters."""
+    blanks = {id(p): nn.Parameter(torch.empty_like(p, device="meta"), False) for p in model.parameters()}
+    return copy.deepcopy(model, blanks)
+
+
+class ZeroBackend(Backend):
+    def __init__(
+        self, model: nn.Module, settings: Settings, device: torch.device, precision: str, config: dict[str, Any]
+    ) -> None:
+        self._config, self._stage = config, config["zero_optimization"]["stage"]
+        self._blank = _empty_copy(model) if self._stage == 3 else None
+        super().__init__(model, settings, device, precision)
+
+    def _prepare(self, model: nn.Module) -> Any:
+        fragments.logger.setLevel(logging.ERROR)
+        # Otherwise the first start on a CPU compiles a shared-memory operator for minutes.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        plugin = DeepSpeedPlugin(hf_ds_config=self._config, zero3_init_flag=False)
+        engine, _ = Accelerator(deepspeed_plugin=plugin).prepare(model, self.optimizer)
+        self._sharded = engine.optimizer
+        return engine
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        self._wrapped.set_gradient_accumulation_boundary(last)
+        self._last_chunk = last
+        if self.scaler.enabled:
+            self._sharded.override_loss_scale(self.scaler.scale)
+        return nullcontext()
+
+    def _backward(self, loss: Tensor) -> None:
+        # Not accelerator.backward, which would also take the optimizer's step.
+        self._wrapped.backward(loss)
+        if not self._last_chunk:
+            self._wrapped.step()
+
+    def begin_update(self, rate: float) -> Tensor:
+        """DeepSpeed clips and steps in one call, and skips by itself on all ranks if the norm is not finite."""
+        self._set_rate(rate)
+        self._wrapped.step()
+        norm = torch.inf if self._sharded.overflow else self._wrapped.get_global_grad_norm()
+        return torch.as_tensor(norm, device=self.device)
+
+    def end_update(self, apply: bool) -> None:
+        if apply:
+            self.scaler.count_good_step()
+
+    @contextmanager
+    def whole_model(self) -> Iterator[nn.Module]:
+        if self._blank is None:
+            with super().whole_model() as model:
+                yield model
+        else:
+            model = copy.deepcopy(self._blank)
+            model.load_state_dict(dict(self.weights()), assign=True)
+            yield model.to(self.device).eval()
+
+    def _whole_weight(self, tensor: Tensor) -> Tensor:
+        if not hasattr(tensor, "ds_id"):
+            return tensor
+        if tensor.requires_grad:
+            return fragments.safe_get_full_fp32_param(tensor)
+        with deepspeed.zero.GatheredParameters([tensor]):
+            return tensor.detach().clone()
+
+    def _partitions(self) -> list[Tensor]:
+        """The flat shards that the optimizer really steps."""
+        name = "fp32_partitioned_groups_flat" if self._stage == 3 else "single_partition_of_fp32_groups"
+        return getattr(self._sharded, name)
+
+    def optimizer_state(self) -> NamedTensors:
+        shard_state = self.optimizer.state.get(self._partitions()[0], {})
+        for name, parameter in self._named.items():
+            for key, value in shard_state.items():
+                whole = value.clone() if key == "step" else fragments.safe_get_full_optimizer_state(parameter, key)
+                yield f"{name}/{key}", whole
+
+    def load_optimizer_state(self, state: NamedTensors) -> None:
+        for path, value in state:
+            name, _, key = path.rpartition("/")
+            if key not in self.optimizer.state[self._partitions()[0]]:
+                self._create_state(key, value)
+            if key == "step":
+                continue
+            parameter: Any = self._named[name]
+            if self._stage == 3:
+                # The setter for whole tensors fails on the last rank when the size is not a multiple of the rank count.
+                size = parameter.ds_tensor.numel()
+                padded = nn.functional.pad(value.flatten(), (0, size * world_size() - value.numel()))
+                fragments.safe_set_local_optimizer_state(parameter, padded.split(size)[rank()], key)
+            else:
+                fragments.safe_set_full_optimizer_state(parameter, value, key)
+
+    def _create_state(self, key: str, example: Tensor) -> None:
+        """torch makes optimizer state at the first step, but it must exist to be set."""
+        for partition in self._partitions():
+            value = example if key == "step" else torch.zeros_like(partition)
+            self.optimizer.state[partition][key] = state_on_device(key, value, partition, self.optimizer.defaults)
+        if self._stage < 3:
+            self._sharded._hp_optimizer_states_linked = False
+            self._sharded._lazy_init_hp_params_optimizer_state()
+
+    def close(self) -> None:
+        self._wrapped.destroy()

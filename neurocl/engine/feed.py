@@ -1,0 +1,70 @@
+"""This rank's chunks of each global batch, read one ahead of the model."""
+
+import math
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+from neurocl.data.sampler import Stream, random_for
+from neurocl.distributed.ranks import share, split, world_size
+from neurocl.engine.task import Batch, Task
+from neurocl.errors import NeuroclError
+
+
+def plan_chunks(batch_size: int, chunk_size: int | None) -> list[range]:
+    """This rank's slots. Every rank has the same number of chunks, since under ZeRO each pass is a collective."""
+    ranks = world_size()
+    if batch_size < ranks:
+        raise NeuroclError(f"train.batch_size={batch_size} leaves some of the {ranks} ranks idle. Use {ranks} or more.")
+    count = math.ceil(math.ceil(batch_size / ranks) / chunk_size) if chunk_size else 1
+    if count > batch_size // ranks:
+        raise NeuroclError(f"train.chunk_size=1 needs a batch that {ranks} ranks share evenly. Use train.chunk_size=2.")
+    return split(share(batch_size), count)
+
+
+class Feed:
+    def __init__(self, task: Task, device: torch.device) -> None:
+        self._task, self._device = task, device
+        self.slots = plan_chunks(task.settings.train.batch_size, task.settings.train.chunk_size)
+        self._reader = ThreadPoolExecutor(1)
+        self._ahead: tuple[tuple[int, int], Future[Batch]] | None = None
+        self.seconds_waited = 0.0
+
+    def _load(self, step: int, chunk: int) -> Batch:
+        batch = self._task.load(step, self.slots[chunk])
+        if self._device.type != "cuda":
+            return batch
+        # A new thread starts on GPU 0, where pinning would open a second context.
+        with torch.cuda.device(self._device):
+            return batch.map(torch.Tensor.pin_memory)
+
+    def _take(self, wanted: tuple[int, int], following: tuple[int, int]) -> Batch:
+        began = time.perf_counter()
+        is_ready = self._ahead and self._ahead[0] == wanted
+        batch = (self._ahead[1] if self._ahead and is_ready else self._reader.submit(self._load, *wanted)).result()
+        self._ahead = following, self._reader.submit(self._load, *following)
+        self.seconds_waited += time.perf_counter() - began
+        return batch.map(lambda tensor: tensor.to(self._device, non_blocking=True))
+
+    def _seed_dropout(self, step: int, slot: int) -> None:
+        seed = int(random_for(self._task.settings.run.seed, Stream.DROPOUT, step, slot).integers(2**63))
+        torch.default_generator.manual_seed(seed)
+        if self._device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def chunks(self, step: int, again: bool = False) -> Iterator[tuple[Batch, bool]]:
+        """Augmented chunks, and whether each is the last. Every pass over a step sees the same random numbers.
+
+        Nothing is kept between passes, so memory does not grow with the batch. `again` says that another follows.
+        """
+        for index, slots in enumerate(self.slots):
+            last = index == len(self.slots) - 1
+            loaded = self._take((step, index), (step + (not again), 0) if last else (step, index + 1))
+            batch = self._task.augment(loaded)
+            self._seed_dropout(step, slots.start)
+            yield batch, last
+
+    def close(self) -> None:
+        self._reader.shutdown(cancel_futures=True)

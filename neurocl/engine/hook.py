@@ -1,0 +1,78 @@
+"""Hooks watch a run and request actions. The loop merges all ranks' requests, and every rank acts together."""
+
+from dataclasses import dataclass, field
+from enum import Flag, auto
+from typing import Any
+
+from neurocl.engine.task import Batch
+from neurocl.storage.checkpoint import Checkpoint
+
+Figures = dict[str, Any]
+
+
+class Request(Flag):
+    NONE = 0
+    SAVE = auto()
+    EVALUATE = auto()
+    FINISH = auto()
+    OUT_OF_TIME = auto()
+    SIGNAL = auto()
+    STOP_FILE = auto()
+    PAUSE = OUT_OF_TIME | SIGNAL | STOP_FILE
+
+
+@dataclass
+class Progress:
+    """Where a run stands. All of it is saved with each checkpoint."""
+
+    total_steps: int
+    steps_per_epoch: int
+    step: int = 0
+    evaluation_due: bool = False
+    stopped_early: bool = False
+    skipped_in_a_row: int = 0
+    best_step: int | None = None
+    plateaus: int = 0
+    # The latest measured length of a "step", a "data_wait" within it, an "evaluation" and a "save".
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def finished(self) -> bool:
+        return not self.evaluation_due and (self.stopped_early or self.step >= self.total_steps)
+
+    def at_multiple(self, steps: int | None = None, epochs: int | None = None) -> bool:
+        every = steps or (epochs or 0) * self.steps_per_epoch
+        return every > 0 and self.step > 0 and self.step % every == 0
+
+
+class Hook:
+    """Every method is optional. A hook that exists on some ranks only must use no collective."""
+
+    def start(self, progress: Progress) -> None:
+        pass
+
+    def request(self, progress: Progress) -> Request:
+        """Asked as `progress.step` completes. Also asked, for a pause only, before training and after slow actions."""
+        return Request.NONE
+
+    def after_step(self, progress: Progress, figures: Figures, batch: Batch) -> None:
+        """`batch` is this rank's last augmented chunk."""
+
+    def after_evaluation(self, progress: Progress, figures: Figures) -> Request:
+        return Request.NONE
+
+    def before_save(self, progress: Progress) -> None:
+        pass
+
+    def after_save(self, progress: Progress, checkpoint: Checkpoint) -> None:
+        pass
+
+    def close(self, progress: Progress, outcome: Request | BaseException) -> None:
+        """`outcome` is FINISH, the reasons for a pause, or the error."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """JSON. Rank 0's is saved, under the hook's class name, and given to every rank."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)

@@ -1,0 +1,149 @@
+"""Update rules: each turns a step's global batch into gradients, which the backend then applies."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves
+
+from neurocl.engine.backend.replicated import Backend
+from neurocl.engine.feed import Feed
+from neurocl.engine.task import Batch, Loss, Task
+from neurocl.errors import NeuroclError
+
+# This rank's shares of the loss and the logs: their sums over ranks are the global means.
+Shares = dict[str, Tensor]
+
+
+def _shares(loss: Loss) -> Shares:
+    return {name: value.detach() / loss.count for name, value in {"loss": loss.total, **loss.logs}.items()}
+
+
+def running_statistics(model: nn.Module) -> list[Tensor]:
+    norms = (module for module in model.modules() if getattr(module, "track_running_stats", False))
+    return [buffer for norm in norms for buffer in norm.buffers()]
+
+
+@contextmanager
+def restored(tensors: list[Tensor]) -> Iterator[None]:
+    originals = [tensor.detach().clone() for tensor in tensors]
+    yield
+    for tensor, original in zip(tensors, originals, strict=True):
+        tensor.detach().copy_(original)
+
+
+class Accumulate:
+    """One pass, chunk by chunk."""
+
+    last_batch: Batch
+
+    def __init__(self, task: Task, backend: Backend, feed: Feed) -> None:
+        self.task, self.backend, self.feed = task, backend, feed
+
+    def gradients(self, step: int, again: bool = False) -> Shares:
+        shares: Shares = {}
+        for batch, last in self.feed.chunks(step, again):
+            with self.backend.accumulating(last):
+                loss = self.task.loss(self.backend.forward(batch.inputs), batch.targets, step)
+                self.backend.backward(self._objective(loss.total / loss.count))
+            shares = {name: value + shares.get(name, 0) for name, value in _shares(loss).items()}
+        self.last_batch = batch
+        return shares
+
+    def _objective(self, share: Tensor) -> Tensor:
+        return share
+
+    def non_finite_rows(self, step: int) -> tuple[list[int], list[int]]:
+        """This rank's rows whose output is not finite, and all of its rows."""
+        guilty, rows = [], []
+        with torch.no_grad():
+            for batch, _ in self.feed.chunks(step):
+                output = tree_leaves(self.backend.forward(batch.inputs))[0]
+                finite = output.reshape(len(batch.rows), -1).isfinite().all(1).tolist()
+                guilty += [row for row, fine in zip(batch.rows, finite, strict=True) if not fine]
+                rows += batch.rows
+        return guilty, rows
+
+
+class CacheGradients(Accumulate):
+    """For a loss that couples all views: find its gradient at the outputs, then push that through each chunk."""
+
+    def gradients(self, step: int, again: bool = False) -> Shares:
+        with torch.no_grad():
+            seen = [(self.backend.forward(batch.inputs), batch.targets) for batch, _ in self.feed.chunks(step, True)]
+        outputs = torch.cat([output for output, _ in seen]).requires_grad_()
+        targets = {name: torch.cat([part[name] for _, part in seen]) for name in seen[0][1]}
+        loss = self.task.loss(outputs, targets, step)
+        cached = torch.autograd.grad(loss.total / loss.count, outputs)[0].split([len(output) for output, _ in seen])
+        for (batch, last), gradient in zip(self.feed.chunks(step, again), cached, strict=True):
+            with self.backend.accumulating(last):
+                self.backend.backward((self.backend.forward(batch.inputs) * gradient).sum())
+        self.last_batch = batch
+        return _shares(loss)
+
+
+class SharpnessAware(Accumulate):
+    """The gradient at the worst weights nearby. Both passes see the whole global batch."""
+
+    def __init__(self, inner: Accumulate) -> None:
+        super().__init__(inner.task, inner.backend, inner.feed)
+        self._inner = inner
+
+    def gradients(self, step: int, again: bool = False) -> Shares:
+        train, weights = self.task.settings.train, self.backend.parameters
+        shares = self._inner.gradients(step, again=True)
+        ascent = self.backend.take_gradients()
+        with restored([*weights, *running_statistics(self.backend.model)]):
+            with torch.no_grad():
+                sizes = [weight.abs() if train.sharpness_adaptive else 1 for weight in weights]
+                ascent = [size * gradient for size, gradient in zip(sizes, ascent, strict=True)]
+                reach = train.sharpness_rho / (nn.utils.get_total_norm(ascent) + 1e-12)
+                for weight, size, gradient in zip(weights, sizes, ascent, strict=True):
+                    weight += reach * size * gradient
+            self._inner.gradients(step, again)
+        self.last_batch = self._inner.last_batch
+        return shares
+
+
+class PenaliseGradient(Accumulate):
+    """Adds lambda |g| to the loss. Its gradient is lambda H g / |g|, with the global g found by a first pass."""
+
+    _direction: list[Tensor] | None = None
+
+    def gradients(self, step: int, again: bool = False) -> Shares:
+        self._direction = None
+        shares = super().gradients(step, again=True)
+        gradients = self.backend.take_gradients()
+        length = nn.utils.get_total_norm(gradients) + 1e-12
+        self._direction = [gradient / length for gradient in gradients]
+        # Fused attention has no second derivative.
+        with restored(running_statistics(self.backend.model)), sdpa_kernel(SDPBackend.MATH):
+            super().gradients(step, again)
+        return shares
+
+    def _objective(self, share: Tensor) -> Tensor:
+        if self._direction is None:
+            return share
+        scale = self.backend.scaler.scale
+        own = torch.autograd.grad(share * scale, self.backend.parameters, create_graph=True, materialize_grads=True)
+        slope = torch.stack(
+            [(gradient * unit).sum() for gradient, unit in zip(own, self._direction, strict=True)]
+        ).sum()
+        return share + self.task.settings.train.gradient_penalty * slope / scale
+
+
+def choose_rule(task: Task, backend: Backend, feed: Feed) -> Accumulate:
+    train, chunked = task.settings.train, len(feed.slots) > 1
+    if chunked and running_statistics(backend.model):
+        raise NeuroclError("BatchNorm would see one chunk at a time. Use model.norm=group, or unset train.chunk_size.")
+    cached = chunked and task.coupled
+    if train.gradient_penalty:
+        if cached or train.sharpness_rho or train.compile:
+            raise NeuroclError(
+                "train.gradient_penalty works without gradient caching, train.sharpness_rho and train.compile. Unset one."
+            )
+        return PenaliseGradient(task, backend, feed)
+    rule = (CacheGradients if cached else Accumulate)(task, backend, feed)
+    return SharpnessAware(rule) if train.sharpness_rho else rule

@@ -1,0 +1,1 @@
+"""Saving, pausing, evaluation, early stopping and logging, as hooks on the loop."""

@@ -1,0 +1,67 @@
+"""Curves and a picture of the augmented views, for TensorBoard."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
+
+from neurocl.engine.hook import Figures, Hook, Progress, Request
+from neurocl.engine.task import Batch
+
+
+def _picture(volumes: Tensor) -> Tensor:
+    """The three middle planes (rows) of up to 8 views (columns) of `[B, C, X, Y, Z]`, as `[1, H, W]` in 0 to 1."""
+    views = volumes[:8, 0].float().nan_to_num().cpu()
+    side = max(views.shape[1:])
+    planes = [views.select(axis, views.shape[axis] // 2).mT.flip(1) for axis in (1, 2, 3)]
+    rows = [torch.cat([*torch.nn.functional.pad(plane, (0, side - plane.shape[2]))], dim=1) for plane in planes]
+    picture = torch.cat(rows)
+    return ((picture - picture.min()) / (picture.max() - picture.min()).clamp(min=1e-6))[None]
+
+
+class TensorBoard(Hook):
+    """`earlier` is the history of the model that this run continues; it is shown as a run of its own."""
+
+    def __init__(self, run: Path, batch_size: int, earlier: Sequence[Figures] = ()) -> None:
+        self._folder, self._batch_size, self._earlier = run / "tensorboard", batch_size, earlier
+        self._writer: SummaryWriter | None = None
+
+    def start(self, progress: Progress) -> None:
+        if self._earlier and not (self._folder / "before").exists():
+            with SummaryWriter(self._folder / "before") as self._writer:
+                for line in self._earlier:
+                    self._add(line["step"], {name: value for name, value in line.items() if name != "step"})
+        # Hides what a killed job logged after its last checkpoint.
+        self._writer = SummaryWriter(self._folder, purge_step=progress.step + 1 if progress.step else 0)
+        self._writer.add_custom_scalars({"train": {"loss and chance": ["Multiline", ["train/loss", "train/chance"]]}})
+        self._pictured = False
+
+    def _add(self, step: int, figures: Figures) -> None:
+        assert self._writer
+        for name, value in figures.items():
+            if value is not None:
+                self._writer.add_scalar(f"{'train' if 'loss' in figures else 'validation'}/{name}", value, step)
+
+    def after_step(self, progress: Progress, figures: Figures, batch: Batch) -> None:
+        assert self._writer
+        seconds = progress.seconds["step"]
+        speed = {"views_per_second": self._batch_size / seconds, "data_wait": progress.seconds["data_wait"] / seconds}
+        self._add(progress.step, figures | speed)
+        if not self._pictured and "volumes" in batch.inputs and batch.inputs["volumes"].ndim == 5:
+            self._writer.add_image("augmented views", _picture(batch.inputs["volumes"]), progress.step)
+            self._pictured = True
+
+    def after_evaluation(self, progress: Progress, figures: Figures) -> Request:
+        self._add(progress.step, figures)
+        return Request.NONE
+
+    def before_save(self, progress: Progress) -> None:
+        assert self._writer
+        self._writer.flush()
+
+    def close(self, progress: Progress, outcome: Request | BaseException) -> None:
+        # After a failed write its thread is dead, and closing would raise that error again over the real one.
+        if self._writer and not isinstance(outcome, BaseException):
+            self._writer.close()

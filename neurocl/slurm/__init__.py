@@ -1,0 +1,1 @@
+"""Slurm: the end of the allocation, the batch script and its submission."""

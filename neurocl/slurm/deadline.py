@@ -1,0 +1,32 @@
+"""When the Slurm allocation ends."""
+
+import logging
+import os
+import subprocess
+import time
+
+from neurocl.config.durations import parse_duration
+
+log = logging.getLogger(__name__)
+
+SQUEUE_TIMEOUT = 15.0
+
+
+def _end_from_squeue(job: str) -> float | None:
+    asked = time.time()
+    try:
+        command = ["squeue", "-h", "-j", job, "-o", "%L"]
+        left = subprocess.run(command, capture_output=True, text=True, timeout=SQUEUE_TIMEOUT).stdout.split()[0]
+        return float("inf") if left == "UNLIMITED" else asked + parse_duration(left)
+    except (OSError, subprocess.TimeoutExpired, IndexError, ValueError):
+        return None
+
+
+def allocation_end() -> float | None:
+    """In seconds since the epoch: the earlier of SLURM_JOB_END_TIME and squeue's answer. None if there is no end."""
+    job, stated = os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_JOB_END_TIME", "")
+    ends = [float(stated) if stated.isdigit() and int(stated) else None, _end_from_squeue(job) if job else None]
+    end = min((end for end in ends if end is not None), default=None)
+    if job and end is None:
+        log.warning("Slurm did not say when job %s ends. Set budget.time to pause in time.", job)
+    return None if end == float("inf") else end

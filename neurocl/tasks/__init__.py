@@ -1,0 +1,20 @@
+"""The kinds of training. Each is imported only when a recipe names it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from neurocl.errors import NeuroclError, nearest_choice
+
+if TYPE_CHECKING:
+    from neurocl.engine.task import Task
+
+TASKS = {
+    "contrastive": "neurocl.tasks.contrastive:Contrastive",
+}
+
+
+def find_task(name: str) -> "type[Task]":
+    if name.lower() not in TASKS:
+        raise NeuroclError(f"Unknown task.name={name}. {nearest_choice(name, TASKS)}")
+    module, _, attribute = TASKS[name.lower()].partition(":")
+    return getattr(import_module(module), attribute)

@@ -1,0 +1,1 @@
+"""Puts a run together: settings, task, backend, hooks and loop."""

@@ -1,0 +1,93 @@
+"""Find where a run left off, and check that it is the same run."""
+
+import json
+import logging
+import shutil
+from pathlib import Path
+
+from neurocl.config.settings import Settings
+from neurocl.errors import NeuroclError
+from neurocl.storage.atomic import write_bytes
+from neurocl.storage.checkpoint import Checkpoint, DamagedCheckpoint, list_checkpoints, remove_partial
+
+log = logging.getLogger(__name__)
+
+# Keys, or whole sections, that may change between the jobs of one run.
+FREE = (
+    "data.",
+    "run.dir",
+    "budget.",
+    "checkpoint.",
+    "eval.every_",
+    "eval.at_start",
+    "eval.patience",
+    "model.activation_checkpointing",
+    "train.steps",
+    "train.epochs",
+    "train.chunk_size",
+    "train.precision",
+    "train.zero",
+    "train.compile",
+    "train.overflow_replays",
+    "train.max_skipped_steps",
+)
+
+
+def _had_a_checkpoint(run: Path) -> bool:
+    try:
+        return bool(json.loads((run / "status.json").read_text()).get("checkpoint"))
+    except (FileNotFoundError, ValueError):
+        return False
+
+
+def newest_whole_checkpoint(run: Path) -> Checkpoint | None:
+    """None for a run that has never saved. Damaged checkpoints are set aside, so that their steps can be saved anew."""
+    remove_partial(run)
+    damaged: list[Checkpoint] = []
+    for checkpoint in reversed(list_checkpoints(run)):
+        try:
+            checkpoint.verify()
+        except DamagedCheckpoint as error:
+            log.warning("%s", error)
+            damaged.append(checkpoint)
+            continue
+        for bad in damaged:
+            aside = bad.path.with_name(f"damaged-{bad.path.name}")
+            shutil.rmtree(aside, ignore_errors=True)
+            bad.path.rename(aside)
+            log.warning("Moved it to %s and fell back to step %d.", aside, checkpoint.step)
+        return checkpoint
+    if damaged or _had_a_checkpoint(run):
+        raise NeuroclError(
+            f"{run} has trained before, but no whole checkpoint is left in it. "
+            "Restore one, or choose a new run.dir to start from zero."
+        )
+    return None
+
+
+def check_same_run(checkpoint: Checkpoint, settings: Settings) -> None:
+    saved, now = checkpoint.state["settings"], settings.flat()
+    if saved["task.name"] == now["task.name"]:
+        # Keys that a later release added take their defaults.
+        saved = type(settings).parse(saved).flat()
+    changed = [key for key in now if key in saved and not key.startswith(FREE) and saved[key] != now[key]]
+    if changed:
+        lines = "".join(f"\n  {key}: was {saved[key]}, is now {now[key]}" for key in changed)
+        raise NeuroclError(
+            f"{settings.run.dir} holds a run with other settings:{lines}\nUndo the change, or choose a new run.dir."
+        )
+
+
+def check_same_data(checkpoint: Checkpoint, settings: Settings, fingerprint: str) -> None:
+    if checkpoint.state["fingerprint"] != fingerprint:
+        raise NeuroclError(
+            f"{settings.run.dir} was trained on other scans, splits or labels:\n"
+            f"  data.store: was {checkpoint.state['settings']['data.store']} ({checkpoint.state['fingerprint'][:12]}), "
+            f"is now {settings.data.store} ({fingerprint[:12]})\n"
+            f"Use the same store, or choose a new run.dir with model.init_from={settings.run.dir}."
+        )
+
+
+def rewind_history(run: Path, checkpoint: Checkpoint | None) -> None:
+    """Drop the lines that were logged after the checkpoint, as those steps are about to be taken again."""
+    write_bytes(run / "metrics.jsonl", checkpoint.history.read_bytes() if checkpoint else b"")

@@ -1,0 +1,161 @@
+"""One job of a run: start or resume it, and train until it finishes or pauses."""
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+import yaml
+from torch import nn
+
+from neurocl.config.durations import clock
+from neurocl.config.process import start_time
+from neurocl.config.section import nest
+from neurocl.config.settings import Settings
+from neurocl.distributed.ranks import on_leaders, rank
+from neurocl.engine.backend.choose import place
+from neurocl.engine.feed import Feed
+from neurocl.engine.hook import Hook, Progress, Request
+from neurocl.engine.loop import Loop
+from neurocl.engine.rules import choose_rule
+from neurocl.engine.state import Saver, restore
+from neurocl.engine.task import Task
+from neurocl.hooks.console import Console
+from neurocl.hooks.health import Health
+from neurocl.hooks.pausing import Signals, StopFile, TimeBudget
+from neurocl.hooks.records import MetricsFile, StatusFile
+from neurocl.hooks.saving import Saving
+from neurocl.hooks.tensorboard import TensorBoard
+from neurocl.hooks.validation import Validation
+from neurocl.models.saved import SavedModel, load_weights, open_model
+from neurocl.optim.schedules import warmup_steps
+from neurocl.slurm.deadline import allocation_end
+from neurocl.storage.atomic import write_text
+from neurocl.storage.checkpoint import Checkpoint
+from neurocl.storage.claim import claim
+from neurocl.training.card import build_card
+from neurocl.training.resolve import resolve, task_of
+from neurocl.training.resume import check_same_data, check_same_run, newest_whole_checkpoint, rewind_history
+from neurocl.training.stores import open_run_store
+
+log = logging.getLogger(__name__)
+
+
+def _progress(task: Task, checkpoint: Checkpoint | None) -> Progress:
+    train = task.settings.train
+    total = train.steps or train.epochs * task.steps_per_epoch
+    if checkpoint:
+        return replace(Progress(**checkpoint.state["progress"]), total_steps=total)
+    return Progress(total, task.steps_per_epoch, evaluation_due=task.settings.eval.at_start)
+
+
+def _model(task: Task, checkpoint: Checkpoint | None, parent: SavedModel | None) -> nn.Module:
+    torch.manual_seed(task.settings.run.seed)
+    model = task.build_model()
+    if checkpoint:
+        load_weights(model, dict(checkpoint.tensors("weights")), checkpoint.path, task.rebuilt_weights(model))
+        log.info("Resuming from %s, at step %d.", checkpoint.path, checkpoint.step)
+    elif parent:
+        task.initialise(model, parent)
+        log.info("Starting from the weights of %s.", parent.path)
+    return model
+
+
+def _hooks(task: Task, parameters: int, parent: SavedModel | None) -> list[Hook]:
+    settings: Settings = task.settings
+    hooks = [Signals(), Validation(settings, task.metrics)]
+    if rank() != 0:
+        return hooks
+    run, budget, batch_size = settings.run.dir, settings.budget, settings.train.batch_size
+    ends = [allocation_end(), None if budget.time is None else start_time() + budget.time]
+    if deadline := min((end for end in ends if end is not None), default=None):
+        log.info("This job ends within %s of its start.", clock(max(deadline - start_time(), 0)))
+        # Weights and two moments, in float32.
+        hooks.append(TimeBudget(deadline, budget.margin, state_bytes=12 * parameters))
+    return [
+        *hooks,
+        StopFile(run),
+        Saving(run, settings.checkpoint),
+        MetricsFile(run),
+        StatusFile(run),
+        Health(warmup_steps(settings.optim, task.steps_per_epoch)),
+        Console(batch_size),
+        TensorBoard(run, batch_size, parent.history if parent else ()),
+    ]
+
+
+def _write_start(settings: Settings, checkpoint: Checkpoint | None, parent: SavedModel | None) -> None:
+    run = settings.run.dir
+    write_text(run / "config.yaml", yaml.safe_dump(nest(settings.flat()), sort_keys=False))
+    rewind_history(run, checkpoint)
+    if parent:
+        write_text(run / "metrics_before.jsonl", "".join(json.dumps(line) + "\n" for line in parent.history))
+
+
+def _confirm_finished(settings: Settings, progress: Progress) -> None:
+    # A kill may have come between the last save and the last status.
+    status = StatusFile(settings.run.dir)
+    status.start(progress)
+    status.close(progress, Request.FINISH)
+
+
+def build_loop(keys: Mapping[str, Any], stack: ExitStack, extra_hooks: Sequence[Hook] = ()) -> Loop | None:
+    """A loop that is ready to run, or None if the run has finished. `stack` releases what the loop holds."""
+    # With model.init_from, the keys of the architecture are known only once it is opened.
+    inherits = bool(keys.get("model.init_from"))
+    settings = resolve(
+        {k: v for k, v in keys.items() if not (inherits and k.startswith("model.") and "init_" not in k)}
+    )
+    placement, run = place(settings), settings.run.dir
+
+    def take_folder() -> Checkpoint | None:
+        run.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(claim(run))
+        return newest_whole_checkpoint(run)
+
+    checkpoint = on_leaders(take_folder)
+    parent = None
+    if settings.model.init_from:
+        parent = None if checkpoint else open_model(settings.model.init_from, settings.model.init_epoch)
+        card = parent.card if parent else checkpoint.state["card"] if checkpoint else {}
+        settings = resolve(keys, card.get("encoder", {}).get("settings"))
+    if checkpoint:
+        check_same_run(checkpoint, settings)
+    task = task_of(keys)(settings, open_run_store(settings))
+    progress = _progress(task, checkpoint)
+    if checkpoint:
+        check_same_data(checkpoint, settings, task.fingerprint())
+        if progress.finished:
+            on_leaders(lambda: _confirm_finished(settings, progress))
+            more = "" if progress.stopped_early else " Raise train.steps or train.epochs to go on."
+            log.info("%s has already finished, at step %d: nothing to do.%s", run, progress.step, more)
+            return None
+
+    feed = Feed(task, placement.device)
+    model = _model(task, checkpoint, parent)
+    parameters = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    hooks, left_out = [*_hooks(task, parameters, parent), *extra_hooks], task.rebuilt_weights(model)
+    backend = placement.backend(model, settings)
+    stack.callback(backend.close)
+    rule = choose_rule(task, backend, feed)
+    if checkpoint:
+        restore(checkpoint, backend, hooks)
+    card = checkpoint.state["card"] if checkpoint else build_card(task, parent)
+    constants = {"settings": settings.flat(), "fingerprint": task.fingerprint(), "card": card}
+    on_leaders(lambda: _write_start(settings, checkpoint, parent))
+    log.info("Training %s (%.2fM trainable parameters) on %s.", settings.model.name, parameters / 1e6, placement)
+    log.info(
+        "%d training scans; %d steps of %d views, %d to an epoch; writing to %s.",
+        *(len(task.train_rows), progress.total_steps, settings.train.batch_size, task.steps_per_epoch, run),
+    )
+    return Loop(rule, progress, hooks, Saver(run, backend, constants, left_out))
+
+
+def train(keys: Mapping[str, Any], extra_hooks: Sequence[Hook] = ()) -> Request:
+    """Run the job that the dotted `keys` describe, and return FINISH or the reasons for its pause."""
+    with ExitStack() as stack:
+        loop = build_loop(keys, stack, extra_hooks)
+        return loop.run() if loop else Request.FINISH
