@@ -1,0 +1,75 @@
+"""Figures of merit with intervals, bootstrapped by subject.
+
+A score is an array `[1 + RESAMPLES]`: the figure itself, then its value in each resample. Scores that share their
+weights are paired, so their difference is a score too.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+RESAMPLES = 1000
+LOWER_IS_BETTER = ("mae",)
+ENCODER = "encoder"
+
+
+def subject_weights(subjects: np.ndarray, resamples: int = RESAMPLES) -> np.ndarray:
+    """`[1 + resamples, N]`, each row summing to 1. A subject weighs the same however many scans they have."""
+    _, codes, sizes = np.unique(subjects, return_inverse=True, return_counts=True)
+    count = len(sizes)
+    draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), resamples)
+    return (np.vstack([np.ones(count), draws]) / (sizes * count))[:, codes]
+
+
+def _ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+    return top / np.where(bottom > 0, bottom, np.nan)
+
+
+def _auc(positive: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The weighted share of (positive, negative) pairs that are in the right order; a tie counts half."""
+    negatives = np.flatnonzero(~positive)[np.argsort(scores[~positive])]
+    below = np.pad(weights[:, negatives].cumsum(1), ((0, 0), (1, 0)))
+    low, high = (np.searchsorted(scores[negatives], scores[positive], side) for side in ("left", "right"))
+    own = weights[:, positive]
+    return _ratio((own * (below[:, low] + below[:, high])).sum(1) / 2, own.sum(1) * below[:, -1])
+
+
+def _mean_of_present(by_class: list[np.ndarray]) -> np.ndarray:
+    """A small resample may lack a class."""
+    return _ratio(np.nansum(by_class, 0), np.isfinite(by_class).sum(0))
+
+
+def probe_scores(y: np.ndarray, predictions: np.ndarray, weights: np.ndarray) -> dict[str, np.ndarray]:
+    """Of `predictions [repeats, N]` or class scores `[repeats, N, K]`, averaged over repeats; the headline first."""
+    if predictions.ndim == 2:
+        errors, centred = predictions - y, y - y.mean()
+        variance = weights @ centred**2 - (weights @ centred) ** 2
+        return {"mae": weights @ np.abs(errors).mean(0), "r2": 1 - _ratio(weights @ (errors**2).mean(0), variance)}
+    classes = range(predictions.shape[2])
+    right = (predictions.argmax(2) == y).mean(0)
+    ranked = classes[1:] if len(classes) == 2 else classes
+    aucs = [_mean_of_present([_auc(y == k, scores[:, k], weights) for k in ranked]) for scores in predictions]
+    recalls = [_ratio(weights @ (right * (y == k)), weights @ (y == k)) for k in classes]
+    return {"auc": np.mean(aucs, 0), "balanced_accuracy": _mean_of_present(recalls)}
+
+
+def interval(score: np.ndarray) -> dict[str, float]:
+    """The figure with its 95% percentile interval."""
+    low, high = np.nanpercentile(score[1:], [2.5, 97.5])
+    return {"value": float(score[0]), "low": float(low), "high": float(high)}
+
+
+def compare(scores: Mapping[str, np.ndarray], lower_is_better: bool = False) -> dict[str, Any]:
+    """Each one's interval, and the paired difference of `ENCODER` from the best of the others."""
+    sign = -1 if lower_is_better else 1
+    best = max((name for name in scores if name != ENCODER), key=lambda name: sign * scores[name][0])
+    difference = interval(scores[ENCODER] - scores[best])
+    least, most = sorted(sign * difference[end] for end in ("low", "high"))
+    return {
+        "features": {name: interval(score) for name, score in scores.items()},
+        "best_control": best,
+        "difference": difference,
+        # The margin keeps rounding from deciding between equal figures.
+        "outcome": "better" if least > 1e-9 else "worse" if most < -1e-9 else "tie",
+    }
