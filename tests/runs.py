@@ -83,7 +83,9 @@ def relative_error(actual, expected, start=None):
 
 def assert_same_history(run, reference, rel=1e-5):
     for line, expected in zip(history(run), history(reference), strict=True):
-        assert line == pytest.approx(expected, rel=rel, abs=1e-6)
+        # A small gradient's norm is a difference of large terms, so its rounding is coarser than the loss's.
+        assert line.pop("grad_norm", 0) == pytest.approx(expected.pop("grad_norm", 0), rel=10 * rel), line
+        assert line == pytest.approx(expected, rel=rel, abs=1e-6), (line, expected)
 
 
 def assert_same_update(keys, reference, rel=1e-5):

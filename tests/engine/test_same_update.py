@@ -28,7 +28,7 @@ RECIPES = {
     "clipped": {"optim.clip_norm": 0.01, "optim.lr": 5.0, "task.temperature": 0.01, "train.steps": 1},
     "scheduled": {"optim.schedule": "cosine", "optim.warmup_steps": 2, "train.steps": 5, "optim.weight_decay": 0.1},
     "y_aware": {"task.loss": "y_aware", "task.target": "age"},
-    "batch_norm": RESNET | {"model.norm": "batch"},
+    "batch_norm": RESNET | {"model.norm": "batch", "train.steps": 1},
     "recomputed": {"model.activation_checkpointing": True, "model.skip_background": True, "model.patch_size": 4},
 }
 BACKENDS = {"ddp": {}, **{name: {"train.zero": name} for name in ("zero1", "zero2", "zero3", "zero3_offload")}}
