@@ -26,9 +26,9 @@ class _Site:
 
     @classmethod
     def draw(cls, rng: np.random.Generator) -> "_Site":
-        grey, fluid, scalp = rng.uniform([0.5, 0.1, 0.7], [0.68, 0.22, 1.0])
+        grey, fluid, scalp = rng.uniform([0.48, 0.1, 0.75], [0.62, 0.2, 0.95])
         noise, blur_mm, gain = rng.uniform([0.015, 0.5, 400], [0.04, 2.5, 1500])
-        return cls(grey, fluid, scalp, rng.normal(0, 0.1, 3), noise, blur_mm, gain)
+        return cls(grey, fluid, scalp, rng.normal(0, 0.06, 3), noise, blur_mm, gain)
 
 
 @dataclass
@@ -41,9 +41,9 @@ class _Anatomy:
 
     @classmethod
     def draw(cls, rng: np.random.Generator, male: bool) -> "_Anatomy":
-        radii = np.array([70, 86, 70]) * rng.normal(1.02 if male else 0.97, 0.02) * rng.normal(1, 0.025, 3)
+        radii = np.array([70, 86, 70]) * rng.normal(1.01 if male else 0.98, 0.012) * rng.normal(1, 0.012, 3)
         directions = rng.normal(size=(6, 3))
-        waves = directions / np.linalg.norm(directions, axis=1, keepdims=True) * rng.uniform(6, 12, (6, 1))
+        waves = directions / np.linalg.norm(directions, axis=1, keepdims=True) * rng.uniform(5, 10, (6, 1))
         ventricles = np.array([0.08, 0.27, 0.11]) * rng.lognormal(0, 0.15, 3)
         centre = rng.normal([0.12, -0.02, 0.08], [0.015, 0.04, 0.04])
         return cls(radii, waves, rng.uniform(0, 2 * np.pi, 6), ventricles, centre)
@@ -53,7 +53,9 @@ def _scan(anatomy: _Anatomy, site: _Site, age: float, spacing: float, rng: np.ra
     shape = np.ceil(VIEW_MM / spacing).astype(int)
     affine = nib.affines.from_matvec(np.eye(3) * spacing, -spacing * (shape - 1) / 2)
     world = np.indices(shape, np.float32).reshape(3, -1) * np.float32(spacing) + affine[:3, 3:].astype(np.float32)
-    pose = Rotation.from_rotvec(rng.normal(0, [5, 3, 3]), degrees=True).as_matrix() / anatomy.radii[:, None]
+    # Pose, calibration, shading and contrast differ at each visit, so that raw voxels do not give a subject away.
+    radii = anatomy.radii * rng.uniform(0.96, 1.04, 3)
+    pose = Rotation.from_rotvec(rng.uniform(-10, 10, 3), degrees=True).as_matrix() / radii[:, None]
     # Coordinates [3, N] in which the head is the unit ball.
     head = pose.astype(np.float32) @ (world - rng.uniform(-7, 7, (3, 1)).astype(np.float32))
     radius = np.sqrt((head**2).sum(0))
@@ -74,7 +76,8 @@ def _scan(anatomy: _Anatomy, site: _Site, age: float, spacing: float, rng: np.ra
     signal = tissue + site.fluid * within(radius, 0.86) + site.scalp * (within(radius, 1) - within(radius, 0.92))
 
     image = np.zeros(near.shape, np.float32)
-    image[near] = signal * np.exp((site.bias + rng.normal(0, 0.06, 3)).astype(np.float32) @ world / 100)
+    shading = np.exp((site.bias + rng.normal(0, 0.15, 3)).astype(np.float32) @ world / 100)
+    image[near] = np.maximum(signal, 0) ** np.float32(rng.uniform(0.75, 1.3)) * shading
     image = ndimage.gaussian_filter(image.reshape(shape), site.blur_mm / spacing)
     image = np.abs(image + np.float32(site.noise) * rng.standard_normal(shape, np.float32))
     scan = nib.Nifti1Image((image * site.gain * rng.uniform(0.85, 1.15)).astype(np.int16), affine)
