@@ -14,6 +14,7 @@ COMMANDS = (
     "train",
     "export",
     "embed",
+    "evaluate",
     "predict",
     "configs",
 )

@@ -60,15 +60,17 @@ def interval(score: np.ndarray) -> dict[str, float]:
     return {"value": float(score[0]), "low": float(low), "high": float(high)}
 
 
-def compare(scores: Mapping[str, np.ndarray], lower_is_better: bool = False) -> dict[str, Any]:
-    """Each one's interval, and the paired difference of `ENCODER` from the best of the others."""
+def compare(
+    scores: Mapping[str, np.ndarray], lower_is_better: bool = False, against: str | None = None
+) -> dict[str, Any]:
+    """Each one's interval, and the paired difference of `ENCODER` from `against`, or else the best control."""
     sign = -1 if lower_is_better else 1
-    best = max((name for name in scores if name != ENCODER), key=lambda name: sign * scores[name][0])
+    best = against or max((name for name in scores if name != ENCODER), key=lambda name: sign * scores[name][0])
     difference = interval(scores[ENCODER] - scores[best])
     least, most = sorted(sign * difference[end] for end in ("low", "high"))
     return {
         "features": {name: interval(score) for name, score in scores.items()},
-        "best_control": best,
+        "control": best,
         "difference": difference,
         # The margin keeps rounding from deciding between equal figures.
         "outcome": "better" if least > 1e-9 else "worse" if most < -1e-9 else "tie",
