@@ -18,7 +18,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_OTHER_CODE_PAGES = ["cp1250", "cp1251", "cp1253", "cp932", "cp949", "gb18030", "mac_roman"]
+_OTHER_CODE_PAGES = ["cp1250", "cp1251", "cp1253", "cp932", "euc_kr", "gb18030", "mac_roman"]
 
 
 def _declared_encoding(raw: bytes) -> str | None:

@@ -7,7 +7,9 @@ from typing import Any
 
 import pandas as pd
 
+from neurocl.data.cells import NUMBER
 from neurocl.data.cohort import some
+from neurocl.data.columns import label_columns
 from neurocl.data.partition import identical_scans
 from neurocl.data.preprocessing import Preprocessing
 from neurocl.data.splits import SPLITS
@@ -36,6 +38,14 @@ def listed(excluded: list[tuple[str, str]]) -> str:
 def warn_of_exclusions(excluded: list[tuple[str, str]]) -> None:
     if excluded:
         log.warning("%d scans are left out:%s", len(excluded), listed(excluded))
+
+
+def warn_of_stray_text(scans: pd.DataFrame) -> None:
+    """One word among numbers makes a label categorical, and a regression a classification."""
+    for column in label_columns(scans.columns):
+        values = set(scans[column]) - {""}
+        if 0 < len(words := sorted(value for value in values if not NUMBER.fullmatch(value))) < len(values) / 2:
+            log.warning("The label %s counts as text, as not all its values are numbers: %s.", column, some(words))
 
 
 def doubts_of(record: dict[str, Any]) -> list[str]:

@@ -26,7 +26,7 @@ class Cohort:
 
 def scan_table(rows: Iterable[Mapping[str, str]] | pd.DataFrame) -> pd.DataFrame:
     """A table of text that begins with the identity columns."""
-    table = rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(list(rows))
+    table = rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(list(rows), dtype=object)
     order = [*IDENTITY, *(name for name in table.columns if name not in IDENTITY)]
     table = table.reindex(columns=order).astype(object)
     return table.where(table.notna(), "").reset_index(drop=True)

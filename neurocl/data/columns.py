@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from neurocl.data.tables import NUMBER, column_named
+from neurocl.data.cells import NUMBER
+from neurocl.data.tables import column_named
 from neurocl.errors import NeuroclError, nearest_choice
 
 IDENTITY = ("path", "subject", "session", "site", "split")

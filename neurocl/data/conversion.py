@@ -105,8 +105,11 @@ def convert(files: ScanFiles, settings: Preprocessing) -> Converted:
     """Raises `UnusableScan`, naming whichever of the files is at fault."""
     doubts: list[str] = []
     mask = _read_overlay(files.mask, "mask", doubts) if files.mask else None
+    if mask is not None and (mask.array > 0).mean() > 0.9:
+        doubts.append("the mask is above 0 nearly everywhere, so it may not be a brain mask")
     digest = hashlib.sha256()
     channels: list[tuple[str, Header, np.ndarray, Normalised]] = []
+    insides = []
     sources = _channels(files, len(settings.channels))
     for (path, header, volume), method in zip(sources, settings.normalisation, strict=True):
         digest.update(str(volume.array.shape).encode())
@@ -116,10 +119,12 @@ def convert(files: ScanFiles, settings: Preprocessing) -> Converted:
             channels.append((path, header, volume.affine, normalise(volume.array, method, inside)))
         except ValueError as error:
             raise UnusableScan(path, str(error)) from None
+        insides.append(inside)
         doubts += header.doubts
 
-    path, header, affine, guide = channels[settings.channels.index(settings.crop_to) if settings.crop_to else 0]
-    tissue = guide.array > guide.threshold if mask is None else _inside(mask, Volume(guide.array, affine), files.mask)
+    leading = settings.channels.index(settings.crop_to) if settings.crop_to else 0
+    path, header, affine, guide = channels[leading]
+    tissue = guide.array > guide.threshold if (brain := insides[leading]) is None else brain
     if not tissue.any():
         raise UnusableScan(path, "no voxel lies in or above the intensity window")
     grid, cut_off = _frame(Volume(tissue, affine), header, settings)
@@ -132,7 +137,10 @@ def convert(files: ScanFiles, settings: Preprocessing) -> Converted:
         if (peak := max(array.max(), -array.min())) > _FLOAT16_MAX:
             raise UnusableScan(path, f"values up to {peak:.3g} overflow float16; convert PET to SUV or use --normalise")
         if array.min() == array.max() == np.float32(channel.background):
-            raise UnusableScan(path, "nothing of it lies in the stored field of view; check its affine and --spacing")
+            low, high = Grid(channel.array.shape, affine).bounds()
+            if (thickness := min(high - low)) < settings.spacing:
+                raise UnusableScan(path, f"too small: {thickness:.3g} mm across is less than one stored voxel")
+            raise UnusableScan(path, "nothing of it lies in the stored field of view; check its affine")
         voxels[index] = array
         if index == 0:
             sketch = _sketch(array)

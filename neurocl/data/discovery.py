@@ -12,7 +12,7 @@ from neurocl.data.columns import find_column
 from neurocl.data.labels import join_labels
 from neurocl.data.options import Options
 from neurocl.data.sources import bids, decathlon
-from neurocl.data.sources.folder import read_folder
+from neurocl.data.sources.folder import fits, read_folder
 from neurocl.data.sources.listing import absolute, list_images
 from neurocl.data.sources.manifest import read_manifest
 from neurocl.data.sources.masks import match_masks
@@ -45,13 +45,14 @@ def read_source(source: Path, options: Options, channels: Sequence[str] = ()) ->
     if not names:
         hint = " Name a folder inside its derivatives." if (source / "derivatives").is_dir() else ""
         raise NeuroclError(f"{source} holds no scans (.nii, .nii.gz, .hdr/.img, .mgz).{hint}")
-    if not options.pattern:
+    # With several sources, a pattern is for the folders that it fits.
+    if not options.pattern or not fits(options.pattern, names):
         if decathlon.is_decathlon(names):
             return decathlon.read_decathlon(source, names)
         if bids.is_bids(names):
             return bids.read_bids(source, names, options, need_subjects)
         if (len(channels) > 1 or source.name.startswith("imagesT")) and decathlon.has_channel_files(names):
-            return decathlon.read_cases(source, names, list(channels))
+            return decathlon.read_cases(source, names, list(channels), split_files=True)
     return read_folder(source, names, options.pattern, need_subjects)
 
 
@@ -155,8 +156,13 @@ def discover(sources: Sequence[Path | str], options: Options) -> Cohort:
             shown = "/".join(Path(path).parts[-2:])
             log.info("  %s is subject %s%s", shown, subject, f", session {session}" if session else "")
     cohort = _merged(cohorts) if len(cohorts) > 1 else cohort
+    # A column named on the command line need only be in one of the tables.
+    lone_table = len(options.label_tables) == 1 and all(path.suffix.lower() not in TABLE_SUFFIXES for path in paths)
     for path in options.label_tables:
-        cohort.scans = join_labels(cohort.scans, read_table(path), path, options.id_column, options.session_column)
+        table = read_table(path)
+        named = (options.id_column, options.session_column)
+        columns = [name if name and (lone_table or column_named(table, name)) else None for name in named]
+        cohort.scans = join_labels(cohort.scans, table, path, *columns)
     if options.aliases:
         _apply_aliases(cohort.scans, Path(options.aliases))
     cohort.scans.attrs.clear()

@@ -7,16 +7,19 @@ from pathlib import Path
 
 import pandas as pd
 
+from neurocl.data.cells import NUMBER
 from neurocl.data.cohort import some
 from neurocl.data.columns import SESSION_NAMES, SUBJECT_NAMES, find_column, is_file_column
 from neurocl.data.identifiers import match_ids
-from neurocl.data.tables import NUMBER, column_named
+from neurocl.data.tables import column_named
 from neurocl.data.volumes import stem
 from neurocl.errors import NeuroclError
 
 log = logging.getLogger(__name__)
 
-_ID_NAME = re.compile(r".*id|.*(subject|participant|patient|case).?(no|nr|number|code|name)?|sub|subj", re.IGNORECASE)
+_ID_NAME = re.compile(
+    r".*I[Dd]|(?i:(.*[\W_]|\w{0,2})id|sub|subj|.*(subject|participant|patient|case|subj).?(id|no|nr|number|code|name)?)"
+)
 _FILE_NAME = re.compile(r"path|file.?(name|path)?|image|scan", re.IGNORECASE)
 
 Links = list[tuple[int, ...]]  # for each scan, the table's rows about it
@@ -136,6 +139,12 @@ def join_labels(
             f"No visit in {path} matches a scan. Its column {visit} has {some(table[visit].unique())}; the sessions "
             f"are {some(scans['session'].unique())}. Spell them alike, or name the column with --session-column."
         )
+    if (person := column_named(table, *SUBJECT_NAMES)) and person != key:
+        people = list(table[person])
+        pairs = {(people[rows[0]], subject) for rows, subject in zip(links, scans["subject"], strict=True) if rows}
+        if len({pair for pair in pairs if pair[0]}) > len({name for name, _ in pairs if name}):
+            message = "%s: the column %s joins scans that count as different subjects. Give the table as the SOURCE."
+            log.warning(message, path, person)
     identity = {key, visit, *(column_named(table, name) for name in (*SUBJECT_NAMES[:3], "session"))}
     joined, conflicts, replaced = {}, dict[str, None](), Counter[str]()
     subjects = list(scans["subject"])
@@ -144,10 +153,11 @@ def join_labels(
             continue
         name = "site" if column == column_named(table, "site", "site_id") else column_named(scans, column) or column
         cells, values = list(table[column]), list(scans[name]) if name in scans else [""] * len(scans)
-        varies = Counter(subject for subject, value in set(zip(subjects, values, strict=True)) if value)
+        # Earlier values that differ between one subject's scans belong to visits.
+        per_visit = len(set(zip(subjects, values, strict=True))) > len(set(subjects))
         for index, subject in enumerate(subjects):
             found = _agreed(cells, own[index])
-            if not found and not (values[index] and varies[subject] > 1):
+            if not found and not (values[index] and per_visit):
                 found = _agreed(cells, general[index])
             if len(found) > 1 and name == "split":
                 raise NeuroclError(f"Leakage: {path} puts {subject} in {' and '.join(found)}. Give it one split.")

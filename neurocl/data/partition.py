@@ -96,16 +96,20 @@ def settle_splits(scans: pd.DataFrame, digests: list[str], options: Options, ear
                 "The split options changed, but subjects already in the store keep theirs. --resplit draws anew."
             )
     requested = requested_splits(scans, options)
-    if moved := [subject for subject, split in requested.items() if frozen.get(subject, split) != split]:
-        message = "%d subjects change split as requested (%s). Models trained on the earlier store may have seen them."
-        log.warning(message, len(moved), some(moved))
 
     shares = split_shares(options.fractions)
     if options.hold_out_site and (rest := 1 - shares.pop("test", 0)):
         shares = {split: share / rest for split, share in shares.items()}
     person = _one_person(subjects, identical_scans(digests))
-    fixed = {person[name]: split for known in (frozen, requested) for name, split in known.items() if name in person}
+    fixed = {person[name]: split for given in (frozen, requested) for name, split in given.items() if name in person}
     drawn = assign_splits(person.values(), shares, options.seed, fixed=fixed, strata=_strata(scans, options.stratify))
     splits = frozen | {name: frozen.get(name, drawn[person[name]]) for name in person} | requested
     scans["split"] = pd.Series([splits[name] for name in subjects], dtype=object)
+    if earlier:
+        before = set(zip(earlier["digest"], earlier["scans"]["split"], strict=True))
+        known = set(earlier["digest"])
+        rows = zip(subjects, digests, strict=True)
+        if moved := {name for name, digest in rows if digest in known and (digest, splits[name]) not in before}:
+            message = "%d subjects change split (%s). Models trained on the earlier store may have seen them."
+            log.warning(message, len(moved), some(sorted(moved)))
     return {"subjects": splits, "drawn_by": drawn_by}

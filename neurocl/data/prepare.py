@@ -60,6 +60,7 @@ def _plan(sources: Sequence[Path | str], options: Options) -> tuple[Cohort, Prep
     cohort = discover([sources] if isinstance(sources, Path | str) else sources, options)
     settings = _preprocessing(cohort, options)
     requested_splits(cohort.scans, options)
+    audit.warn_of_stray_text(cohort.scans)
     log.info("Preprocessing: %s", audit.describe(settings))
     return cohort, settings
 
@@ -129,4 +130,6 @@ def _build(out: Path, cohort: Cohort, settings: Preprocessing, options: Options)
     audit.report_identical(cohort.scans, digests, options.strict)
     if gone := set(earlier.get("digest", ())) - set(digests):
         log.warning("%d scans of the earlier store were replaced or are not among the sources now.", len(gone))
+    if dropped := [name for name in label_columns(earlier.get("scans", ())) if name not in cohort.scans]:
+        log.warning("The earlier labels %s are dropped. Give --labels again to keep them.", some(dropped))
     publish(out, cohort, settings, shards, places, {"stamp": stamps, "digest": digests, "splits": splits})

@@ -41,6 +41,12 @@ def _find(source: Path, settings: Preprocessing, masks: Path | None) -> Cohort:
         cohort.scans["path"] = cohort.scans[f"path_{settings.channels[0]}"]
     elif len(cohort.channels) > 1 and cohort.channels != settings.channels:
         raise NeuroclError(f"The model needs the channels {settings.channels}, and {source} has {cohort.channels}.")
+    if (
+        len(names := {*cohort.channels, *settings.channels} - {"image"})
+        == len(cohort.channels + settings.channels)
+        == 2
+    ):
+        log.warning("The model and %s name their channel differently: %s.", source, " and ".join(sorted(names)))
     if settings.brain_mask:
         attach_masks(cohort, masks, required=True)
     else:

@@ -15,6 +15,7 @@ from pathlib import Path
 import pandas as pd
 
 from neurocl.config.text import decode_text
+from neurocl.data.cells import NUMBER, has_decimal_commas, plain_values
 from neurocl.errors import NeuroclError
 from neurocl.storage.atomic import write_bytes
 
@@ -24,14 +25,7 @@ MAX_TABLE_BYTES = 256 * 2**20
 MAX_CELLS = 20_000_000
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xlsm", ".xls", ".ods")
 
-NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _SEPARATORS = "\t;,|"
-_MISSING = {"n/a", "na", "n.a.", "nan", "<na>", "null", "#n/a", "#value!", "#div/0!", "#ref!", "#null!", "#num!"}
-# These can be categories too, so they count as missing only among numbers.
-_MISSING_NUMBER = {"-", "--", "\u2013", "\u2014", ".", "?", "none", "missing", "unknown"}
-_DECIMAL_COMMA = re.compile(r"[+-]?(\d+|\d{1,3}([. ']\d{3})+),\d+([eE][+-]?\d+)?")
-_COMMA_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
-_SPACED_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([ ']\d{3})+(\.\d+)?")
 _FORMULA = re.compile(r"'*\s*[=+\-@]")
 _INVISIBLE = str.maketrans({"\xa0": " ", "\u202f": " ", "\u200b": None, "\ufeff": None, "\u2212": "-"})
 
@@ -40,7 +34,10 @@ Row = tuple[int, list[str]]  # the line's number, and its cells
 
 def read_table(path: Path) -> pd.DataFrame:
     """A CSV, TSV or xlsx table. Every cell is text, '' where missing, and numbers have a decimal point."""
-    path = Path(path)
+    return pd.DataFrame(read_columns(Path(path)), dtype=object)
+
+
+def read_columns(path: Path) -> dict[str, list[str]]:
     if not path.is_file():
         raise NeuroclError(f"There is no table at {path}.")
     if path.stat().st_size > MAX_TABLE_BYTES:
@@ -65,10 +62,11 @@ def read_table(path: Path) -> pd.DataFrame:
                 log.warning("%s: column %d has no name and is ignored.", path, index + 1)
         elif name.lower() not in seen:
             seen[name.lower()] = cells
-            columns[name] = _plain_values(cells, separator, f"{path}: column {name}")
+            columns[name] = cells
         elif seen[name.lower()] != cells:
             raise NeuroclError(f"{path} has two different columns named {name}. Rename one.")
-    return pd.DataFrame(columns, dtype=object)
+    commas = has_decimal_commas(columns.values())
+    return {name: plain_values(cells, commas, f"{path}: column {name}") for name, cells in columns.items()}
 
 
 def write_table(frame: pd.DataFrame, path: Path) -> None:
@@ -220,33 +218,3 @@ def _body(rows: list[Row], header: list[str], separator: str, path: Path) -> lis
         if cells != header:
             body.append(cells)
     return body
-
-
-def _plain_values(cells: list[str], separator: str, where: str) -> list[str]:
-    """One column with its missing values emptied and its numbers in one spelling."""
-    values = set(cells)
-    plain = {value: "" for value in values if value.lower() in _MISSING}
-    odd = {value for value in values - plain.keys() if value and not NUMBER.fullmatch(value)}
-    gaps = {value for value in odd if value.lower() in _MISSING_NUMBER}
-    odd -= gaps
-    numbers = _respelled(odd, separator, where)
-    if numbers is not None and values - plain.keys() - gaps - {""}:
-        plain |= numbers | dict.fromkeys(gaps, "")
-    return [plain.get(cell, cell) for cell in cells]
-
-
-def _respelled(values: set[str], separator: str, where: str) -> dict[str, str] | None:
-    """Numbers with decimal commas or grouped thousands, in plain form; None if the values are not all numbers."""
-    spaced = {value: re.sub("[ ']", "", value) for value in values if _SPACED_THOUSANDS.fullmatch(value)}
-    values = values - spaced.keys()
-    decimal, thousands = (all(map(form.fullmatch, values)) for form in (_DECIMAL_COMMA, _COMMA_THOUSANDS))
-    if values and decimal and thousands and separator != ";":
-        value = min(values)
-        log.warning(
-            "%s stays text: %s could be %s or %s. Save it with decimal points and no thousands separator.",
-            *(where, value, value.replace(",", "."), value.replace(",", "")),
-        )
-        return None
-    if decimal:
-        return spaced | {value: re.sub("[. ']", "", value).replace(",", ".") for value in values}
-    return spaced | {value: value.replace(",", "") for value in values} if thousands else None

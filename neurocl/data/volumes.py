@@ -21,6 +21,7 @@ from neurocl.errors import NeuroclError
 
 MAX_VOXELS = 2**29  # 512 x 512 x 2048
 MAX_DECOMPRESSED_BYTES = 4 * 2**30
+MAX_SIDE = 8192
 MAX_EXTENT_MM = 3000
 
 EXTENSION = re.compile(r"\.(nii|hdr|img|mgh)(\.gz)?$|\.mgz$", re.IGNORECASE)
@@ -176,8 +177,8 @@ def _check_layout(path: Path | str, dtype: np.dtype, shape: tuple[int, ...], vol
     if found != volumes:
         wanted = "a 4D time series, not one volume" if volumes == 1 else f"{volumes} channels are needed"
         raise UnusableScan(path, f"{wanted}: it holds {found} ({size})")
-    if voxels > MAX_VOXELS or voxels * found * dtype.itemsize > MAX_DECOMPRESSED_BYTES:
-        limits = f"{MAX_VOXELS:,} voxels and {MAX_DECOMPRESSED_BYTES >> 30} GiB"
+    if voxels > MAX_VOXELS or max(shape) > MAX_SIDE or voxels * found * dtype.itemsize > MAX_DECOMPRESSED_BYTES:
+        limits = f"{MAX_VOXELS:,} voxels, {MAX_SIDE} along an axis, and {MAX_DECOMPRESSED_BYTES >> 30} GiB"
         raise UnusableScan(path, f"too large: the header claims {size} voxels; the limits are {limits}")
 
 

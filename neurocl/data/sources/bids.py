@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from neurocl.config.text import decode_text
 from neurocl.data.cohort import Cohort, scan_table, some
 from neurocl.data.labels import join_labels
 from neurocl.data.options import Options
-from neurocl.data.tables import column_named, read_table
+from neurocl.data.tables import column_named, read_columns, read_table
 from neurocl.data.volumes import stem
 from neurocl.errors import NeuroclError, nearest_choice
 
@@ -83,7 +84,8 @@ def _refuse_versions(files: list[_File], root: Path) -> None:
 def _sidecar_reader(root: Path) -> Callable[[_File], dict[str, str]]:
     @cache
     def sidecars(folder: str) -> list[_File]:
-        names = [f"{folder}{path.name}" for path in (root / folder).glob("*.json") if not path.name.startswith(".")]
+        listed = os.listdir(f"{root}/{folder}")  # noqa: PTH208 (pathlib is slow over 50,000 folders)
+        names = [folder + name for name in listed if name.endswith(".json") and not name.startswith(".")]
         return sorted(map(_parse, names), key=lambda file: len(file.entities))
 
     @cache
@@ -114,13 +116,12 @@ def _join_tables(scans: pd.DataFrame, root: Path) -> pd.DataFrame:
     home = root if (root / "participants.tsv").exists() else raw
     paths = [home / "participants.tsv", *sorted(home.glob("phenotype/[!.]*.tsv")), home / "sessions.tsv"]
     tables = [(path, read_table(path)) for path in paths if path.is_file()]
-    per_subject = [(name, home / name / f"{name}_sessions.tsv") for name in scans["subject"].unique()]
-    visits = [
-        row | {"participant_id": name}
-        for name, path in per_subject
-        if path.is_file()
-        for row in read_table(path).to_dict("records")
-    ]
+    visits = []
+    for name in scans["subject"].unique():
+        if (path := home / name / f"{name}_sessions.tsv").is_file():
+            columns = read_columns(path)
+            rows = zip(*columns.values(), strict=True)
+            visits += [dict(zip(columns, row, strict=True), participant_id=name) for row in rows]
     if visits:
         tables.append((home / "sub-*/*_sessions.tsv", pd.DataFrame(visits, dtype=object).fillna("")))
     for path, table in tables:

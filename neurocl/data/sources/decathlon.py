@@ -48,10 +48,9 @@ def _description(path: Path) -> tuple[list[str], dict[int, str]]:
     return [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)], labels
 
 
-def read_cases(root: Path, names: list[str], channels: list[str]) -> Cohort:
+def read_cases(root: Path, names: list[str], channels: list[str], split_files: bool) -> Cohort:
     """Cases with one file for each channel, or one file for all."""
     cases: dict[str, dict[int, str]] = defaultdict(dict)
-    split_files = has_channel_files(names)
     for name in names:
         match = _CHANNEL_FILE.fullmatch(stem(name)) if split_files else None
         case, index = (match[1], int(match[2])) if match else (stem(name), 0)
@@ -82,7 +81,8 @@ def read_decathlon(root: Path, names: list[str]) -> Cohort:
         except UnusableScan as error:
             if "4D" in error.reason:
                 raise NeuroclError(f"{root} has 4D images, so it needs a dataset.json that names them.") from None
-    cohort = read_cases(root, images, channels)
+    numbered_cases = any(stem(name.rpartition("/")[2]) in labels for name in images)
+    cohort = read_cases(root, images, channels, has_channel_files(images) and not numbered_cases)
     cohort.label_names = label_names
     cohort.scans["segmentation"] = [labels.get(case, "") for case in cohort.scans["subject"]]
     if unlabelled := list(cohort.scans["segmentation"]).count(""):

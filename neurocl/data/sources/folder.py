@@ -16,12 +16,14 @@ log = logging.getLogger(__name__)
 Fields = dict[str, str]
 
 _VISIT_WORD = (
-    r"(?:(?:ses|session|visit|v|tp|timepoint|time|study|scan|run|mr|wave|week|month|year|day|fu|followup)[-_]?\d+"
-    r"|baseline|bl|follow[-_]?up|fu|pre|post|retest|rescan)"
+    r"(?:(?:ses|session|visit|v|tp|timepoint|time|study|scan|run|mr|wave|year|fu|followup)[-_]?\d\d?"
+    r"|(?:ses|day|week|month)[-_]?\d+|baseline|bl|follow[-_]?up|fu|pre|post|retest|rescan)"
 )
 _VISIT_FOLDER = re.compile(rf"{_VISIT_WORD}|ses-\w+|\d{{4}}-\d\d-\d\d.*", re.IGNORECASE)
 _VISIT_IN_NAME = re.compile(rf"(.+?)[-_. ]({_VISIT_WORD}|\d{{4}}-\d\d-\d\d)(?:[-_. ]|$)", re.IGNORECASE)
-_GROUP_FOLDER = re.compile(r"(site|cent(er|re)|scanner|batch|part|disc|fold|group|cohort|class|adni)[-_ ]?\d.*", re.I)
+_GROUP_FOLDER = re.compile(
+    r"(site|cent(er|re)|scanner|batch|part|disc|fold|group|cohort|class|adni)[-_ ]?\d.*|[\d.]+T", re.IGNORECASE
+)
 _CONTRAST = re.compile(r"t1w?|t2w?|t1ce|t1c|t1gd|flair|pdw?|swi|dwi|adc|ct|pet|suv", re.IGNORECASE)
 _MASK = re.compile(r"(?<![a-z])(brain_?mask|masks?|(a|d|prob)?segs?|segmentations?|labels?)(?![a-z])", re.IGNORECASE)
 _KNOWN_IDS = {
@@ -58,6 +60,10 @@ def _compile(pattern: str) -> re.Pattern[str]:
     return compiled
 
 
+def fits(pattern: str, names: list[str]) -> bool:
+    return any(map(_compile(pattern).search, names))
+
+
 def _by_pattern(root: Path, names: list[str], pattern: str) -> dict[str, Fields]:
     compiled = _compile(pattern)
     found = {name: match.groupdict("") for name in names if (match := compiled.search(name)) and match["subject"]}
@@ -85,15 +91,13 @@ def _by_folder(paths: list[list[str]]) -> list[Fields] | None:
         inner = Counter("/".join(path[level + 1 :]) for path in paths)
         # Many folders with the same few files are people, even without a number in their names.
         alike = len(folders) > len(inner) and not any(map(_VISIT_FOLDER.fullmatch, folders))
-        if (numbered or alike) and (len(folders) > 1 or _visit_like(paths, level)):
-            if len(paths) > 25 * len(folders):
+        visit_like = all(_VISIT_FOLDER.match(p[level + 1].removeprefix(p[level]).lstrip("-_")) for p in paths)
+        if (numbered or alike) and (len(folders) > 1 or visit_like):
+            named_after = all(path[level] in path[-1] for path in paths)
+            if len(paths) > len(folders) * (25 if visit_like or named_after or len(inner) < len(paths) else 3):
                 raise _Ambiguous(f"the folders {some(sorted(folders))} could be subjects or groups of subjects")
             return [{"subject": p[level], "session": v} for p, v in zip(paths, _visits(paths, level), strict=True)]
     return None
-
-
-def _visit_like(paths: list[list[str]], level: int) -> bool:
-    return all(_VISIT_FOLDER.match(path[level + 1].removeprefix(path[level]).lstrip("-_")) for path in paths)
 
 
 def _visits(paths: list[list[str]], level: int) -> list[str]:
@@ -105,7 +109,11 @@ def _visits(paths: list[list[str]], level: int) -> list[str]:
     for depth in range(level + 1, min(map(len, paths)) - 1):
         if len(set(folders := [path[depth] for path in paths])) > 1:
             return folders
-    return _without_shared_ending([path[-1].removeprefix(path[level]).lstrip("-_. ") for path in paths])
+    visits = _without_shared_ending([path[-1].removeprefix(path[level]).lstrip("-_. ") for path in paths])
+    unlike = {v for v in visits if not _VISIT_FOLDER.match(v) and not re.search(r"\d", _CONTRAST.sub("", v))}
+    if len(unlike) > 1:
+        raise _Ambiguous(f"{some(sorted(unlike))} could be visits or versions of one scan")
+    return visits
 
 
 def _by_file_name(paths: list[list[str]]) -> tuple[list[Fields], str]:
@@ -116,6 +124,7 @@ def _by_file_name(paths: list[list[str]]) -> tuple[list[Fields], str]:
         return fields, "the file names, and visits from the folders"
     visits = [_VISIT_IN_NAME.match(path[-1]) for path in paths]
     people = {match[1] for match in visits if match}
+    people = {name for name in people if not _CONTRAST.fullmatch(name) and not _GROUP_FOLDER.fullmatch(name)}
     if len(people) > 1 or any(re.search(r"\d", person) for person in people):
         fields = [
             {"subject": match[1], "session": match[2]} if match else {"subject": name}
@@ -142,6 +151,8 @@ def _infer(names: list[str]) -> tuple[list[Fields], str]:
     endings = [[word for word in re.split(r"[-_. ]+", path[-1]) if _CONTRAST.fullmatch(word)] for path in paths]
     if len(contrasts := {words[-1].lower().removesuffix("w") for words in endings if words}) > 1:
         raise _Ambiguous(f"the names suggest several kinds of image ({some(sorted(contrasts))})")
+    if len(spaces := {"".join(re.findall(r"_(space-[^\W_]+)", path[-1])) or "native" for path in paths}) > 1:
+        raise _Ambiguous(f"the scans are in several spaces ({some(sorted(spaces))})")
     for how, (subject, session) in _KNOWN_IDS.items():
         if all(re.search(subject, name) for name in names):
             found = [(re.findall(subject, name), re.findall(session, name) or [""]) for name in names]

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections import Counter
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -70,6 +71,10 @@ def read_manifest(path: Path, options: Options, need_subjects: bool) -> Cohort:
     for name in filter(is_file_column, list(table.columns)):
         table[name] = [_located(cell, path.parent) for cell in table[name]]
     if channels:
+        if "path" in table and not any(table["path"].equals(table[f"path_{channel}"]) for channel in channels):
+            raise NeuroclError(
+                f"{path} has both `path` and path_{channels[0]}. Name each channel's column path_<name>."
+            )
         table["path"] = table[f"path_{channels[0]}"]
     table = scan_table(table)
     if not need_subjects:
@@ -81,10 +86,8 @@ def read_manifest(path: Path, options: Options, need_subjects: bool) -> Cohort:
     unnamed = cohort.scans["path"] == ""
     cohort.scans.loc[unnamed, "path"] = [f"{path}, subject {name}" for name in cohort.scans.loc[unnamed, "subject"]]
     cohort.leave_out(f"no {' or '.join(gap)} in the manifest" if gap else "" for gap in gaps)
-    spellings_of = (
-        cohort.scans["subject"].drop_duplicates().groupby(lambda row: cohort.scans.at[row, "subject"].lower())
-    )
-    if alike := spellings_of.size().loc[lambda count: count > 1].index.tolist():
+    spellings_of = Counter(name.lower() for name in set(cohort.scans["subject"]))
+    if alike := sorted(name for name, count in spellings_of.items() if count > 1):
         log.warning("%s: IDs that differ only in letter case count as different people: %s.", path, some(alike))
     return cohort
 

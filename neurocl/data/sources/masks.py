@@ -45,9 +45,11 @@ def match_masks(scans: pd.DataFrame, folder: Path) -> list[str]:
     masks = []
     for path, subject, session in zip(scans["path"], scans["subject"], scans["session"], strict=True):
         candidates = holding.get(_words(Path(path).name)) or holding.get(_identity(path), [])
+        subject = subject.rpartition("/")[2]
         if namesakes[_identity(path)] > 1 and subject in in_folder:
             # Scans of the same name are told apart by their folders, and so must their masks be.
-            candidates = list(in_folder[subject].intersection(candidates))
+            nameless = [name for name in in_folder[subject] if re.fullmatch(r"\D*mask\D*", Path(name).name.lower())]
+            candidates = list(in_folder[subject].intersection(candidates)) or nameless
             candidates = [name for name in candidates if name in in_folder.get(session, candidates)]
         masks.append(f"{folder}/{candidates[0]}" if len(candidates) == 1 else "")
     users = Counter(masks)

@@ -1,0 +1,79 @@
+"""Missing values and numbers in the many spellings of spreadsheets."""
+
+import logging
+import re
+import unicodedata
+from collections.abc import Iterable
+
+log = logging.getLogger(__name__)
+
+NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+
+_MISSING = {"n/a", "na", "n.a.", "nan", "<na>", "null", "#n/a", "#value!", "#div/0!", "#ref!", "#null!", "#num!"}
+# These can be categories too, so they count as missing only among numbers.
+_MISSING_NUMBER = {"-", "--", "\u2013", "\u2014", ".", "?", "none", "missing", "unknown"}
+_DECIMAL_COMMA = re.compile(r"[+-]?(\d+|\d{1,3}([. ']\d{3})+),\d+([eE][+-]?\d+)?")
+_COMMA_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_POINT_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+")
+_SPACED_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([ ']\d{3})+(\.\d+)?")
+_ACCOUNTANTS_MINUS = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-")
+
+
+def has_decimal_commas(columns: Iterable[list[str]]) -> bool:
+    """Whether some column of numbers has a comma that cannot be a thousands separator."""
+    for cells in columns:
+        if commas := {cell for cell in cells if "," in cell}:
+            commas = set(map(_signed, commas))
+            if all(map(_DECIMAL_COMMA.fullmatch, commas)) and not all(map(_COMMA_THOUSANDS.fullmatch, commas)):
+                return True
+    return False
+
+
+def _signed(value: str) -> str:
+    value = value if value.isascii() else unicodedata.normalize("NFKC", value)
+    return f"-{match[1] or match[2]}" if (match := _ACCOUNTANTS_MINUS.fullmatch(value)) else value
+
+
+def plain_values(cells: list[str], decimal_commas: bool, where: str) -> list[str]:
+    """One column with its missing values emptied and its numbers in one spelling."""
+    values = set(cells)
+    plain = {value: "" for value in values if not value or value.lower() in _MISSING}
+    gaps = {value for value in values if value.lower() in _MISSING_NUMBER}
+    present = values - plain.keys() - gaps
+    # A few words, such as a row of units, must not keep the numbers from being read.
+    words = {value for value in present if not NUMBER.fullmatch(value) and re.search(r"[^\W\d_eE]", value)}
+    signed = {value: _signed(value) for value in present - words}
+    if len(signed) > len(words) and (numbers := _respelled(set(signed.values()), decimal_commas, where)):
+        plain |= {value: numbers[spelling] for value, spelling in signed.items()} | dict.fromkeys(gaps, "")
+    return [plain.get(cell, cell) for cell in cells]
+
+
+def _respelled(values: set[str], decimal_commas: bool, where: str) -> dict[str, str]:
+    """Each value with a decimal point and no grouping; nothing unless they are all numbers."""
+    commas = {value for value in values if "," in value}
+    decimal, thousands = (all(map(form.fullmatch, commas)) for form in (_DECIMAL_COMMA, _COMMA_THOUSANDS))
+    if commas and decimal and thousands and not decimal_commas:
+        if not any("." in value for value in values):
+            value = min(commas)
+            message = "%s stays text: %s could be %s or %s. Save it with decimal points and no thousands separator."
+            log.warning(message, where, value, value.replace(",", "."), value.replace(",", ""))
+            return {}
+        decimal = False
+    points = {value for value in values - commas if "." in value}
+    grouped_by_points = decimal_commas and decimal and all(map(_POINT_THOUSANDS.fullmatch, points))
+    if grouped_by_points and points and not commas:
+        log.warning("%s: %s is read as thousands, as the table has decimal commas.", where, min(points))
+
+    def respell(value: str) -> str:
+        if "," in value:
+            return (
+                re.sub("[. ']", "", value).replace(",", ".")
+                if decimal
+                else value.replace(",", "" if thousands else ",")
+            )
+        if grouped_by_points and "." in value:
+            return value.replace(".", "")
+        return re.sub("[ ']", "", value) if _SPACED_THOUSANDS.fullmatch(value) else value
+
+    numbers = {value: respell(value) for value in values}
+    return numbers if all(map(NUMBER.fullmatch, numbers.values())) else {}

@@ -1,0 +1,56 @@
+"""Training patches, centred on a lesion or on the background."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from neurocl.data.store import Store
+
+_KEPT_VOXELS = 8192
+_BACKGROUND_TRIES = 32
+
+
+def cut(array: np.ndarray, centre: Sequence[int], shape: Sequence[int]) -> np.ndarray:
+    """The patch of `array [..., X, Y, Z]` nearest to `centre`. Short axes get zeros as in the sliding window."""
+    window, padding = [], [(0, 0)] * (array.ndim - 3)
+    for middle, side, size in zip(centre, shape, array.shape[-3:], strict=True):
+        start, gap = max(min(middle - side // 2, size - side), 0), max(side - size, 0)
+        window.append(slice(start, start + side))
+        padding.append((gap // 2, gap - gap // 2))
+    return np.pad(array[(..., *window)], padding)
+
+
+class Patches:
+    """A patch depends on its row and its generator alone, so on nothing that was drawn before."""
+
+    def __init__(self, store: Store, shape: Sequence[int], lesion_probability: float) -> None:
+        self._store, self._shape, self._lesion_probability = store, shape, lesion_probability
+        self._candidates: dict[int, list[np.ndarray]] = {}
+
+    def _lesion_voxels(self, row: int) -> list[np.ndarray]:
+        """For each label in the scan, some of its flat indices: a whole body is too large to search at each step."""
+        if row not in self._candidates:
+            labels = self._store.segmentation(row).ravel()
+            where = np.flatnonzero(labels)
+            found = labels[where]
+            values, rng = np.unique(found), np.random.default_rng(0)
+            kept = max(_KEPT_VOXELS // max(len(values), 1), 64)
+            self._candidates[row] = [rng.permutation(where[found == value])[:kept].copy() for value in values]
+        return self._candidates[row]
+
+    def centre(self, row: int, rng: np.random.Generator) -> tuple[int, ...]:
+        """Each label is as likely as any other, whatever its size. A scan without lesions gives background."""
+        labels = self._store.segmentation(row)
+        if rng.random() < self._lesion_probability and (candidates := self._lesion_voxels(row)):
+            index = rng.choice(candidates[rng.integers(len(candidates))])
+        else:
+            tries = rng.integers(labels.size, size=_BACKGROUND_TRIES)
+            index = tries[labels.ravel()[tries].argmin()]
+        return tuple(map(int, np.unravel_index(index, labels.shape)))
+
+    def draw(self, row: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Voxels `[C, X, Y, Z]` and label values `[X, Y, Z]`."""
+        centre = self.centre(row, rng)
+        return cut(self._store.voxels(row), centre, self._shape), cut(
+            self._store.segmentation(row), centre, self._shape
+        )

@@ -1,0 +1,32 @@
+from pathlib import Path
+
+import pytest
+
+from neurocl.config.text import decode_text
+from neurocl.errors import NeuroclError
+
+SOURCE = Path("sites.csv")
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_encodings_and_line_ends_give_one_text(encoding, line_end):
+    text = "site,cost\nZürich,5 €\nGöteborg,6 €\n"
+    assert decode_text(text.replace("\n", line_end).encode(encoding), SOURCE) == text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1251", "id,диагноз\n1,здоровый человек\n2,рассеянный склероз\n"),
+        ("cp932", "id,診断\n1,健康な対照群です\n2,多発性硬化症の患者\n"),
+    ],
+)
+def test_other_scripts_are_not_read_as_western(encoding, text):
+    assert decode_text(text.encode(encoding), SOURCE) == text
+
+
+@pytest.mark.parametrize("raw", [b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "site".encode("utf-16")[:-1]])
+def test_what_is_not_text_is_refused_by_name(raw):
+    with pytest.raises(NeuroclError, match=r"sites\.csv.*UTF-8"):
+        decode_text(raw, SOURCE)

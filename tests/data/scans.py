@@ -1,0 +1,68 @@
+"""Small image files for the tests of the data layer."""
+
+import nibabel as nib
+import numpy as np
+
+from neurocl.data.prepare import prepare
+
+
+def head(world):
+    """A smooth, lopsided head as a function of position [..., 3] in millimetres; exactly 0 outside."""
+
+    def ball(centre, radii):
+        return np.clip(1 - (((world - centre) / radii) ** 2).sum(-1), 0, None)
+
+    return 600 * np.minimum(2 * ball((0, 0, 0), (55, 70, 50)), 1) + 400 * ball((22, 25, 10), (20, 20, 20))
+
+
+def centred_affine(shape, matrix, centre=(0, 0, 0)):
+    matrix = np.diag(matrix) if np.ndim(matrix) == 1 else np.asarray(matrix)
+    return nib.affines.from_matvec(matrix.astype(float), centre - matrix @ (np.array(shape) - 1) / 2)
+
+
+def world_of(shape, affine):
+    return nib.affines.apply_affine(affine, np.moveaxis(np.indices(shape), 0, -1))
+
+
+def head_image(shape=(28, 34, 26), matrix=(5, 5, 5), centre=(0, 0, 0)):
+    affine = centred_affine(shape, matrix, centre)
+    return nib.Nifti1Image(head(world_of(shape, affine)).astype(np.float32), affine)
+
+
+def save(image, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    nib.save(image, path)
+    return path
+
+
+def save_array(array, path, affine=None):
+    return save(nib.Nifti1Image(array, centred_affine(array.shape[:3], (8, 8, 8)) if affine is None else affine), path)
+
+
+def save_noise(path, seed):
+    return save_array(np.random.default_rng(seed).uniform(50, 100, (8, 8, 8)).astype(np.float32), path)
+
+
+def noise_cohort(folder, numbers):
+    for number in numbers:
+        save_noise(folder / f"s{number:02d}.nii.gz", number)
+    return folder
+
+
+def prepare_small(sources, out, **options):
+    return prepare(
+        sources if isinstance(sources, list) else [sources], out, **{"spacing": 8, "shape": (10,) * 3} | options
+    )
+
+
+def touch(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+    return root
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8")
+    return path

@@ -1,0 +1,27 @@
+import numpy as np
+
+from neurocl.data.synthetic import write_cohort
+from neurocl.data.tables import read_table
+from neurocl.data.volumes import read_volume
+from tests.data.scans import prepare_small
+
+
+def test_a_subject_follows_from_the_seed_and_its_number(tmp_path):
+    def first_scan(name, **options):
+        write_cohort(tmp_path / name, spacing=12, **options)
+        return read_volume(tmp_path / name / "sub-001_ses-2_T1w.nii.gz").array
+
+    assert np.array_equal(first_scan("a", subjects=1), first_scan("b", subjects=2))
+    assert not np.array_equal(first_scan("a", subjects=1), first_scan("c", subjects=1, seed=1))
+
+
+def test_the_cohort_carries_identity_and_age(tmp_path):
+    manifest = write_cohort(tmp_path, subjects=24, spacing=8)
+    assert list(read_table(manifest)) == ["path", "subject", "session", "site", "age", "sex", "days"]
+    store = prepare_small(manifest, tmp_path / "store", shape=(24, 28, 24))
+    voxels = np.stack([store.voxels(row)[0] for row in range(48)]).astype(np.float32)
+    similarity = np.corrcoef(voxels.reshape(48, -1)) - 2 * np.eye(48)
+    # Far above chance, 1 in 47, yet not solved by raw voxels.
+    assert 0.3 < (similarity.argmax(1) == np.arange(48) ^ 1).mean() < 0.95
+    around_ventricles = voxels[:, 9:15, 10:18, 10:15].mean((1, 2, 3))
+    assert np.corrcoef(around_ventricles, store.label("age"))[0, 1] < -0.3
