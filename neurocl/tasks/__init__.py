@@ -10,6 +10,10 @@ if TYPE_CHECKING:
 
 TASKS = {
     "contrastive": "neurocl.tasks.contrastive:Contrastive",
+    "segmentation": "neurocl.tasks.segmentation:Segmentation",
+    "supervised": "neurocl.tasks.supervised:Supervised",
+    "cotraining": "neurocl.tasks.cotraining:Cotraining",
+    "promptable": "neurocl.tasks.promptable:Promptable",
 }
 
 
