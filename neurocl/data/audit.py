@@ -1,6 +1,7 @@
 """What `prepare` tells the user about a cohort."""
 
 import logging
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -41,9 +42,14 @@ def warn_of_exclusions(excluded: list[tuple[str, str]]) -> None:
 
 
 def warn_of_stray_text(scans: pd.DataFrame) -> None:
-    """One word among numbers makes a label categorical, and a regression a classification."""
-    for column in label_columns(scans.columns):
+    """One word among numbers makes a label categorical, and one slip of spelling makes a new class."""
+    for column in ["site", *label_columns(scans.columns)]:
         values = set(scans[column]) - {""}
+        spellings = defaultdict(list)
+        for value in sorted(values):
+            spellings[unicodedata.normalize("NFKC", value).casefold().rstrip(".")].append(value)
+        if alike := [" and ".join(group) for group in spellings.values() if len(group) > 1]:
+            log.warning("The label %s has classes that differ only in spelling: %s.", column, some(alike, 3, "; "))
         if 0 < len(words := sorted(value for value in values if not NUMBER.fullmatch(value))) < len(values) / 2:
             log.warning("The label %s counts as text, as not all its values are numbers: %s.", column, some(words))
 

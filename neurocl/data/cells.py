@@ -37,6 +37,8 @@ def _signed(value: str) -> str:
 def plain_values(cells: list[str], decimal_commas: bool, where: str) -> list[str]:
     """One column with its missing values emptied and its numbers in one spelling."""
     values = set(cells)
+    if all(map(NUMBER.fullmatch, values)) and not decimal_commas:
+        return cells
     plain = {value: "" for value in values if not value or value.lower() in _MISSING}
     gaps = {value for value in values if value.lower() in _MISSING_NUMBER}
     present = values - plain.keys() - gaps

@@ -73,12 +73,14 @@ def _reach(links: Links) -> int:
 def _choose_id(scans: pd.DataFrame, table: pd.DataFrame, path: Path, chosen: str | None) -> tuple[str, Links]:
     def linked(column: str, loosely: bool = True) -> Links:
         by_subject = _links_by_subject(scans, table, column, loosely)
+        if all(by_subject):
+            return by_subject
         return max(_links_by_file(scans, table[column]), by_subject, key=_reach)
 
+    visit_or_site = {column_named(table, name) for name in (*SESSION_NAMES, "site", "site_id")}
     if chosen:
         names = [find_column(table, chosen, path)]
     else:
-        visit_or_site = {column_named(table, name) for name in (*SESSION_NAMES, "site_id")}
         names = [n for n in table if (_ID_NAME.fullmatch(n) or _FILE_NAME.fullmatch(n)) and n not in visit_or_site]
     found = {name: links for name in names if _reach(links := linked(name))}
     if not found and not chosen:
@@ -89,7 +91,11 @@ def _choose_id(scans: pd.DataFrame, table: pd.DataFrame, path: Path, chosen: str
         others = [
             n for n in table.columns[:50] if n in leading or not all(map(NUMBER.fullmatch, filter(None, table[n])))
         ]
-        found = {name: links for name in others if _reach(links := linked(name, name in leading))}
+        found = {
+            name: links
+            for name in others
+            if name not in visit_or_site and _reach(links := linked(name, name in leading))
+        }
     if not found:
         shown = (names or list(table.columns))[0]
         raise NeuroclError(

@@ -153,8 +153,9 @@ def _text_rows(raw: bytes, path: Path) -> tuple[list[Row], str]:
         text, separator = text[declared.end() - 1 :], declared[1]
     else:
         sample = "\n".join(islice((line for line in text[:2_000_000].split("\n") if line.strip()), 60))
-        separator = max(_SEPARATORS, key=lambda separator: _regularity(sample, separator))
-        if not _regularity(sample, separator)[0]:
+        scores = {separator: _regularity(sample, separator) for separator in _SEPARATORS if separator in sample}
+        separator = max(scores, key=scores.__getitem__, default="")
+        if not separator or not scores[separator][0]:
             separator = "\t" if path.suffix.lower() == ".tsv" else ","
     if text.count(separator) > MAX_CELLS:
         raise _too_large(path)
@@ -171,7 +172,7 @@ def _text_rows(raw: bytes, path: Path) -> tuple[list[Row], str]:
     line, last = rows.pop()
     if last != ["\0"]:
         raise NeuroclError(f"{path}, line {line}: a quotation mark is not closed.")
-    return [row for row in rows if not re.match(r"#(\s|$)", row[1][0]) or _filled(row[1]) > 1], separator
+    return [(line, cells) for line, cells in rows if cells[0][:2] not in ("#", "# ") or _filled(cells) > 1], separator
 
 
 def _regularity(sample: str, separator: str) -> tuple[int, int]:

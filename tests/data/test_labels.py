@@ -59,9 +59,10 @@ def test_two_id_columns_that_disagree_need_the_option(join):
     assert join(text, id_column="SCAN_ID") == ["50", "50", "30"]
 
 
-def test_a_column_of_numbers_is_not_taken_for_the_id(join):
+@pytest.mark.parametrize("text", ["subject,amyloid,age\nx,1,2\ny,2,1\n", "visit,age\nses-1,30\nses-2,31\n"])
+def test_a_column_that_matches_by_chance_is_not_taken_for_the_id(join, text):
     with pytest.raises(NeuroclError, match="No ID"):
-        join("subject,amyloid,age\nx,1,2\ny,2,1\n")
+        join(text)
 
 
 def test_rows_may_name_files(join):
@@ -76,9 +77,9 @@ def test_tables_that_cannot_be_joined_name_the_cause(join, text, cause):
         join(text)
 
 
-def test_a_word_among_numbers_is_pointed_out(join, said):
-    join("id,visit,age\n01,1,30\n01,2,31\n02,1,over 89\n")
-    assert "age counts as text" in said.text and "over 89" in said.text
+def test_stray_words_and_spellings_are_pointed_out(join, said):
+    join("id,visit,age,sex\n01,1,30,f\n01,2,31,f\n02,1,over 89,F\n")
+    assert "age counts as text" in said.text and "over 89" in said.text and "F and f" in said.text
 
 
 def test_real_tables(real_data):

@@ -1,12 +1,14 @@
 """A BIDS dataset, raw or derived."""
 
+# ruff: noqa: PTH123, PTH208 (building a Path costs more than reading a sidecar)
+
 import json
 import logging
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -82,18 +84,19 @@ def _refuse_versions(files: list[_File], root: Path) -> None:
 
 
 def _sidecar_reader(root: Path) -> Callable[[_File], dict[str, str]]:
-    @cache
+    @lru_cache(64)
     def sidecars(folder: str) -> list[_File]:
-        listed = os.listdir(f"{root}/{folder}")  # noqa: PTH208 (pathlib is slow over 50,000 folders)
+        listed = os.listdir(f"{root}/{folder}")
         names = [folder + name for name in listed if name.endswith(".json") and not name.startswith(".")]
         return sorted(map(_parse, names), key=lambda file: len(file.entities))
 
-    @cache
+    @lru_cache(64)
     def scanner_fields(name: str) -> dict[str, str]:
         try:
-            content: dict[str, Any] = dict(json.loads(decode_text((root / name).read_bytes(), root / name)))
-        except (OSError, ValueError, TypeError, NeuroclError) as error:
-            log.warning("The sidecar %s is ignored: %s", root / name, error)
+            with open(f"{root}/{name}", "rb", buffering=0) as file:
+                content: dict[str, Any] = dict(json.loads(decode_text(file.read(), root)))
+        except (OSError, ValueError, TypeError, NeuroclError):
+            log.warning("The sidecar %s is not readable JSON and is ignored.", root / name)
             return {}
         return {column: str(content[key]).strip() for key, column in _SIDECAR_FIELDS.items() if content.get(key)}
 
@@ -118,7 +121,7 @@ def _join_tables(scans: pd.DataFrame, root: Path) -> pd.DataFrame:
     tables = [(path, read_table(path)) for path in paths if path.is_file()]
     visits = []
     for name in scans["subject"].unique():
-        if (path := home / name / f"{name}_sessions.tsv").is_file():
+        if (path := home / f"{name}/{name}_sessions.tsv").is_file():
             columns = read_columns(path)
             rows = zip(*columns.values(), strict=True)
             visits += [dict(zip(columns, row, strict=True), participant_id=name) for row in rows]
