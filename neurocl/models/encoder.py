@@ -12,10 +12,10 @@ from neurocl.config.settings import BelowOne, ModelSettings
 
 NAMES = ("resnet10", "resnet18", "resnet34", "resnet50", "vit-tiny", "vit-small", "vit-base", "vit-large")
 _SPELLINGS = {re.sub("-", "", name): name for name in NAMES} | {f"vit{name[4]}": name for name in NAMES[4:]}
-_ONLY_FOR = {"resnet": ("norm",), "vit": ("patch_size", "depth", "skip_background", "drop_path")}
+_ONLY_FOR = {"resnet": ("norm", "stem", "regions"), "vit": ("patch_size", "depth", "skip_background", "drop_path")}
 
 # The keys that decide what the weights mean. A model that starts from saved weights takes them from there.
-ARCHITECTURE = ("name", "width", "norm", "patch_size", "depth", "skip_background")
+ARCHITECTURE = ("name", "width", "norm", "stem", "regions", "patch_size", "depth", "skip_background")
 
 
 def canonical_name(name: Any) -> Any:
@@ -27,6 +27,8 @@ class EncoderSettings(ModelSettings):
     name: Annotated[Literal[NAMES], BeforeValidator(canonical_name)] = "resnet18"  # type: ignore[valid-type]
     width: PositiveInt | None = None
     norm: Literal["group", "batch"] = "group"
+    stem: Literal["standard", "light"] = "standard"
+    regions: PositiveInt | None = None
     patch_size: PositiveInt = 16
     depth: PositiveInt | None = None
     skip_background: bool = False
@@ -49,6 +51,8 @@ class Encoder(nn.Module, ABC):
     """Maps volumes `[B, C, X, Y, Z]` to features `[B, out_features]`."""
 
     out_features: int
+    # The leading features, pooled over the whole volume. Any others are tied to a place in it.
+    pooled_features: int
     map_channels: list[int]
     map_strides: list[int]
 

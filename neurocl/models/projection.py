@@ -11,8 +11,11 @@ class ProjectionModel(nn.Module):
     def __init__(self, encoder: Encoder, size: int) -> None:
         super().__init__()
         self.encoder = encoder
-        width = encoder.out_features
+        width = encoder.pooled_features
         self.head = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, size))
 
     def forward(self, volumes: Tensor) -> Tensor:
-        return self.head(self.encoder(volumes))
+        return self.project(self.encoder(volumes))
+
+    def project(self, features: Tensor) -> Tensor:
+        return self.head(features[:, : self.encoder.pooled_features])

@@ -34,16 +34,19 @@ class ResNet3d(Encoder):
         super().__init__()
         block, depths = BLOCKS[settings.name]
         widths = [(settings.width or DEFAULT_WIDTH) << stage for stage in range(4)]
-        net = ResNet(block, depths, widths, n_input_channels=channels, conv1_t_stride=2, feed_forward=False)
+        light = settings.stem == "light"
+        net = ResNet(block, depths, widths, 3, channels, 5 if light else 7, conv1_t_stride=2, feed_forward=False)
         replace_norms(net, settings.norm)
-        self.stem = nn.Sequential(net.conv1, net.bn1, net.act)
-        self.pool = net.maxpool
+        # The light stem pools first, so that norm and activation touch an eighth of the voxels.
+        self.stem = nn.Sequential(net.conv1, *([net.maxpool] if light else []), net.bn1, net.act)
+        self.pool = nn.Identity() if light else net.maxpool
         self.stages = nn.ModuleList([net.layer1, net.layer2, net.layer3, net.layer4])
         self.dropout = nn.Dropout(settings.dropout)
         self.recompute = settings.activation_checkpointing
         self.map_channels = [widths[0], *(width * (4 if block == "bottleneck" else 1) for width in widths)]
-        self.map_strides = [2, 4, 8, 16, 32]
-        self.out_features = self.map_channels[-1]
+        self.map_strides = [4 if light else 2, 4, 8, 16, 32]
+        self.regions, self.pooled_features = settings.regions or 0, self.map_channels[-1]
+        self.out_features = self.pooled_features + widths[0] * self.regions**3
 
     def layers(self) -> list[nn.Module]:
         return [self.stem, *self.stages]
@@ -63,4 +66,10 @@ class ResNet3d(Encoder):
         return maps
 
     def forward(self, volumes: Tensor) -> Tensor:
-        return self.dropout(self.feature_maps(volumes)[-1].mean((2, 3, 4)))
+        maps = self.feature_maps(volumes)
+        features = maps[-1].mean((2, 3, 4))
+        if self.regions:
+            # All regions together weigh as much as one pooled map, so distances still follow the deep features.
+            regional = nn.functional.adaptive_avg_pool3d(maps[0], self.regions).flatten(1) / self.regions**1.5
+            features = torch.cat([features, regional], dim=1)
+        return self.dropout(features)

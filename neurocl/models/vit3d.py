@@ -81,7 +81,7 @@ class ViT3d(Encoder):
         self._map_depths = sorted({math.ceil(depth * quarter / 4) for quarter in range(1, 5)})
         self.map_channels = [width] * len(self._map_depths)
         self.map_strides = [settings.patch_size] * len(self._map_depths)
-        self.out_features = width
+        self.out_features = self.pooled_features = width
 
     def layers(self) -> list[nn.Module]:
         return [self.tokens, *self.blocks]

@@ -1,5 +1,6 @@
 """What `accelerate launch` asked for, and joining the other ranks."""
 
+import ctypes
 import os
 import socket
 from datetime import timedelta
@@ -43,6 +44,14 @@ def _pose_as_one_rank() -> None:
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
 
 
+def _keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel, and a CPU step then pays to fault the pages in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        trim_threshold, mmap_max = -1, -4
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, 2**31 - 1)
+
+
 def join_ranks(zero: bool) -> torch.device:
     """Start or reuse the process group, and return this rank's device."""
     on_cpu = not torch.cuda.is_available() or launcher_options().get("USE_CPU", "").lower() in ("1", "true")
@@ -61,6 +70,7 @@ def join_ranks(zero: bool) -> torch.device:
     os.environ["ACCELERATE_USE_DEEPSPEED"] = str(zero).lower()
     if on_cpu:
         os.environ["DS_ACCELERATOR"] = "cpu"
+        _keep_freed_memory()
     # Accelerate's state is global; a second run in one process may have another backend.
     AcceleratorState._reset_state(reset_partial_state=True)
     # Without cpu=True, a GPU launch file on a machine with no GPU gives ranks that each believe they are alone.
