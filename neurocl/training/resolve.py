@@ -7,6 +7,8 @@ from neurocl.config.settings import Settings
 from neurocl.engine.task import Task
 from neurocl.errors import NeuroclError
 from neurocl.models.encoder import ARCHITECTURE
+from neurocl.models.saved import SavedModel, open_model
+from neurocl.storage.checkpoint import Checkpoint
 from neurocl.tasks import find_task
 
 
@@ -23,7 +25,9 @@ def resolve(keys: Mapping[str, Any], encoder: Mapping[str, Any] | None = None) -
     inherited = {key: value for key, value in inherited.items() if key in kind.keys()}  # noqa: SIM118
     asked = kind.parse({**keys} if "model.name" in keys else {**inherited, **keys}).flat()
     differences = [
-        f"{key}={asked[key]} (it has {v})" for key, v in inherited.items() if key in keys and asked[key] != v
+        f"{key}={asked[key]} (it has {'that unset' if value is None else value})"
+        for key, value in inherited.items()
+        if key in keys and asked[key] != value
     ]
     if differences:
         raise NeuroclError(
@@ -31,3 +35,19 @@ def resolve(keys: Mapping[str, Any], encoder: Mapping[str, Any] | None = None) -
             "Leave those keys out, and the architecture is taken from the weights."
         )
     return kind.parse({**keys, **inherited})
+
+
+def resolve_alone(keys: Mapping[str, Any]) -> Settings:
+    """Opens nothing. With model.init_from, the keys of the architecture are known only once it is opened."""
+    inherits = bool(keys.get("model.init_from"))
+    return resolve({k: v for k, v in keys.items() if not (inherits and k.startswith("model.") and "init_" not in k)})
+
+
+def resolve_with_parent(keys: Mapping[str, Any], checkpoint: Checkpoint | None) -> tuple[Settings, SavedModel | None]:
+    """The final settings, and the model to start from. A run with a checkpoint no longer needs that model."""
+    settings = resolve_alone(keys)
+    if not settings.model.init_from:
+        return settings, None
+    parent = None if checkpoint else open_model(settings.model.init_from, settings.model.init_epoch)
+    card = parent.card if parent else checkpoint.state["card"] if checkpoint else {}
+    return resolve(keys, card.get("encoder", {}).get("settings")), parent

@@ -1,14 +1,17 @@
 """Find where a run left off, and check that it is the same run."""
 
-import json
 import logging
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from neurocl.config.settings import Settings
+from neurocl.engine.hook import Progress
+from neurocl.engine.task import Task
 from neurocl.errors import NeuroclError
 from neurocl.storage.atomic import write_bytes
 from neurocl.storage.checkpoint import Checkpoint, DamagedCheckpoint, list_checkpoints, remove_partial
+from neurocl.storage.status import read_status
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +36,6 @@ FREE = (
 )
 
 
-def _had_a_checkpoint(run: Path) -> bool:
-    try:
-        return bool(json.loads((run / "status.json").read_text()).get("checkpoint"))
-    except (FileNotFoundError, ValueError):
-        return False
-
-
 def newest_whole_checkpoint(run: Path) -> Checkpoint | None:
     """None for a run that has never saved. Damaged checkpoints are set aside, so that their steps can be saved anew."""
     remove_partial(run)
@@ -57,12 +53,23 @@ def newest_whole_checkpoint(run: Path) -> Checkpoint | None:
             bad.path.rename(aside)
             log.warning("Moved it to %s and fell back to step %d.", aside, checkpoint.step)
         return checkpoint
-    if damaged or _had_a_checkpoint(run):
+    status = read_status(run)
+    if damaged or status.get("checkpoint"):
         raise NeuroclError(
             f"{run} has trained before, but no whole checkpoint is left in it. "
             "Restore one, or choose a new run.dir to start from zero."
         )
+    if status.get("step"):
+        log.warning("The last job in %s ended before its first save, so training starts from step 0.", run)
     return None
+
+
+def starting_progress(task: Task, checkpoint: Checkpoint | None) -> Progress:
+    train = task.settings.train
+    total = train.steps or train.epochs * task.steps_per_epoch
+    if checkpoint:
+        return replace(Progress(**checkpoint.state["progress"]), total_steps=total)
+    return Progress(total, task.steps_per_epoch, evaluation_due=task.settings.eval.at_start)
 
 
 def check_same_run(checkpoint: Checkpoint, settings: Settings) -> None:

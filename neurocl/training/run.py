@@ -4,7 +4,6 @@ import json
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,26 +29,24 @@ from neurocl.hooks.records import MetricsFile, StatusFile
 from neurocl.hooks.saving import Saving
 from neurocl.hooks.tensorboard import TensorBoard
 from neurocl.hooks.validation import Validation
-from neurocl.models.saved import SavedModel, load_weights, open_model
+from neurocl.models.saved import SavedModel, load_weights
 from neurocl.optim.schedules import warmup_steps
 from neurocl.slurm.deadline import allocation_end
 from neurocl.storage.atomic import write_text
 from neurocl.storage.checkpoint import Checkpoint
 from neurocl.storage.claim import claim
 from neurocl.training.card import build_card
-from neurocl.training.resolve import resolve, task_of
-from neurocl.training.resume import check_same_data, check_same_run, newest_whole_checkpoint, rewind_history
+from neurocl.training.resolve import resolve_alone, resolve_with_parent, task_of
+from neurocl.training.resume import (
+    check_same_data,
+    check_same_run,
+    newest_whole_checkpoint,
+    rewind_history,
+    starting_progress,
+)
 from neurocl.training.stores import open_run_store
 
 log = logging.getLogger(__name__)
-
-
-def _progress(task: Task, checkpoint: Checkpoint | None) -> Progress:
-    train = task.settings.train
-    total = train.steps or train.epochs * task.steps_per_epoch
-    if checkpoint:
-        return replace(Progress(**checkpoint.state["progress"]), total_steps=total)
-    return Progress(total, task.steps_per_epoch, evaluation_due=task.settings.eval.at_start)
 
 
 def _model(task: Task, checkpoint: Checkpoint | None, parent: SavedModel | None) -> nn.Module:
@@ -104,11 +101,7 @@ def _confirm_finished(settings: Settings, progress: Progress) -> None:
 
 def build_loop(keys: Mapping[str, Any], stack: ExitStack, extra_hooks: Sequence[Hook] = ()) -> Loop | None:
     """A loop that is ready to run, or None if the run has finished. `stack` releases what the loop holds."""
-    # With model.init_from, the keys of the architecture are known only once it is opened.
-    inherits = bool(keys.get("model.init_from"))
-    settings = resolve(
-        {k: v for k, v in keys.items() if not (inherits and k.startswith("model.") and "init_" not in k)}
-    )
+    settings = resolve_alone(keys)
     placement, run = place(settings), settings.run.dir
 
     def take_folder() -> Checkpoint | None:
@@ -117,15 +110,11 @@ def build_loop(keys: Mapping[str, Any], stack: ExitStack, extra_hooks: Sequence[
         return newest_whole_checkpoint(run)
 
     checkpoint = on_leaders(take_folder)
-    parent = None
-    if settings.model.init_from:
-        parent = None if checkpoint else open_model(settings.model.init_from, settings.model.init_epoch)
-        card = parent.card if parent else checkpoint.state["card"] if checkpoint else {}
-        settings = resolve(keys, card.get("encoder", {}).get("settings"))
+    settings, parent = resolve_with_parent(keys, checkpoint)
     if checkpoint:
         check_same_run(checkpoint, settings)
     task = task_of(keys)(settings, open_run_store(settings))
-    progress = _progress(task, checkpoint)
+    progress = starting_progress(task, checkpoint)
     if checkpoint:
         check_same_data(checkpoint, settings, task.fingerprint())
         if progress.finished:
