@@ -1,16 +1,18 @@
 """The reasons to pause: a signal, a stop file, or the end of the time allowed."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from neurocl.config.process import signalled
 from neurocl.engine.hook import Figures, Hook, Progress, Request
 from neurocl.engine.task import Batch
+from neurocl.storage.status import STOP_FILE
 
-STOP_FILE = "STOP"
+log = logging.getLogger(__name__)
+
 # Until a save has been timed, assume a slow network disk.
 _ASSUMED_BYTES_PER_SECOND = 50e6
 
@@ -28,18 +30,24 @@ class StopFile(Hook):
         return Request.STOP_FILE if self._path.exists() else Request.NONE
 
     def close(self, progress: Progress, outcome: Request | BaseException) -> None:
-        self._path.unlink(missing_ok=True)
+        # One that came too late for this pause stays, so that the job is not requeued against the user's wish.
+        if not isinstance(outcome, Request) or outcome & (Request.STOP_FILE | Request.FINISH):
+            self._path.unlink(missing_ok=True)
 
 
 class TimeBudget(Hook):
-    """Pauses when one more step, an evaluation, a save and the margin would no longer fit before the deadline."""
+    """Pauses when one more step, an evaluation, a save and the margin would no longer fit before the deadline.
+
+    It reserves this job's longest timings. Of earlier jobs only the latest count, or one stalled save would shorten
+    every later job.
+    """
 
     def __init__(self, deadline: float, margin: float, state_bytes: int, now: Callable[[], float] = time.time) -> None:
         self._deadline, self._margin, self._now = deadline, margin, now
         self._assumed_save = state_bytes / _ASSUMED_BYTES_PER_SECOND
         self._recent_steps: deque[float] = deque(maxlen=20)
         self._is_first_step = True
-        self.longest: dict[str, float] = {}
+        self._longest: dict[str, float] = {}
 
     def after_step(self, progress: Progress, figures: Figures, batch: Batch) -> None:
         # A job's first step may compile or tune kernels for minutes, and says nothing about the next.
@@ -47,12 +55,25 @@ class TimeBudget(Hook):
             self._recent_steps.append(progress.seconds["step"])
         self._is_first_step = False
 
-    def request(self, progress: Progress) -> Request:
+    def _needed(self, progress: Progress) -> dict[str, float]:
         for action in {"evaluation", "save"} & set(progress.seconds):
-            self.longest[action] = max(self.longest.get(action, 0), progress.seconds[action])
-        step = max(self._recent_steps, default=progress.seconds.get("step", 0))
-        needed = step + self.longest.get("evaluation", 0) + self.longest.get("save", self._assumed_save) + self._margin
-        return Request.OUT_OF_TIME if self._now() + needed >= self._deadline else Request.NONE
+            self._longest[action] = max(self._longest.get(action, 0), progress.seconds[action])
+        return {
+            "a step": max(self._recent_steps, default=progress.seconds.get("step", 0)),
+            "an evaluation": self._longest.get("evaluation", 0),
+            "a save": self._longest.get("save", self._assumed_save),
+            "budget.margin": self._margin,
+        }
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"longest": self.longest}
+    def request(self, progress: Progress) -> Request:
+        fits = self._now() + sum(self._needed(progress).values()) < self._deadline
+        return Request.NONE if fits else Request.OUT_OF_TIME
+
+    def close(self, progress: Progress, outcome: Request | BaseException) -> None:
+        if outcome is Request.OUT_OF_TIME and self._is_first_step:
+            needed = ", ".join(f"{name} {seconds:.0f} s" for name, seconds in self._needed(progress).items())
+            log.warning(
+                "No step was taken: %.0f s were left after start-up, too few for %s. "
+                "Allow more time, or lower budget.margin.",
+                *(max(self._deadline - self._now(), 0), needed),
+            )

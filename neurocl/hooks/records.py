@@ -12,6 +12,7 @@ from neurocl.engine.hook import Figures, Hook, Progress, Request
 from neurocl.engine.task import Batch
 from neurocl.storage.atomic import write_json
 from neurocl.storage.checkpoint import Checkpoint, list_checkpoints
+from neurocl.storage.status import STATUS_FILE
 
 _STATUS_SECONDS = 5.0
 _REASONS = {Request.SIGNAL: "signal", Request.STOP_FILE: "stop file", Request.OUT_OF_TIME: "time"}
@@ -67,7 +68,7 @@ class StatusFile(Hook):
         self._written, steps = time.time(), progress.step - self._status.get("first_step", progress.step)
         status = {"state": state, "reason": reason, "step": progress.step, "total_steps": progress.total_steps}
         pace = (self._written - self._began) / steps if steps else None
-        write_json(self._run / "status.json", status | self._status | {"seconds_per_step": pace, "time": self._written})
+        write_json(self._run / STATUS_FILE, status | self._status | {"seconds_per_step": pace, "time": self._written})
 
     def after_step(self, progress: Progress, figures: Figures, batch: Batch) -> None:
         if progress.step == self._status["first_step"] + 1 or time.time() - self._written >= _STATUS_SECONDS:

@@ -52,18 +52,17 @@ class Checkpoint:
     def state(self) -> dict[str, Any]:
         return json.loads((self.path / "state.json").read_text())
 
-    def verify(self, skip: str = "\0") -> None:
+    def verify(self, skip: str | tuple[str, ...] = ()) -> None:
         """Check every file against its checksum, except those whose name starts with `skip`."""
         try:
             manifest = json.loads((self.path / "manifest.json").read_text())
-            version, files = manifest["format_version"], manifest["files"]
-            if version > FORMAT_VERSION:
+            if (version := manifest["format_version"]) > FORMAT_VERSION:
                 raise NeuroclError(f"{self.path} has checkpoint format {version}. Upgrade neurocl to read it.")
-            present = {path.name for pattern in ("*.safetensors", "state.json") for path in self.path.glob(pattern)}
-            for name in sorted({*files, *present}):
+            files, shards = manifest["files"], (path.name for path in self.path.glob("*.safetensors"))
+            for name in sorted({*files, *shards, "state.json", "history.jsonl"}):
                 if not name.startswith(skip) and _digest(self.path / name) != files.get(name):
                     raise DamagedCheckpoint(f"{self.path} is damaged: {name} does not match its checksum.")
-        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedCheckpoint(f"{self.path} is damaged: {error}.") from None
 
     def tensors(self, kind: str) -> Iterator[tuple[str, "Tensor"]]:
@@ -89,6 +88,8 @@ def list_checkpoints(run: Path) -> list[Checkpoint]:
 def remove_partial(run: Path) -> None:
     for path in (run / "checkpoints").glob(".*.partial"):
         shutil.rmtree(path, ignore_errors=True)
+    for path in run.glob(".*.[0-9]*.partial"):
+        path.unlink(missing_ok=True)
 
 
 def _shards(tensors: Iterable[tuple[str, "Tensor"]]) -> Iterator[dict[str, "Tensor"]]:

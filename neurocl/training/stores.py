@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from neurocl.config.settings import Settings
-from neurocl.data.store import Store, open_store
+from neurocl.data.store import INDEX, SHARDS, Store, checksum, open_store
 from neurocl.distributed.ranks import on_leaders
 from neurocl.errors import NeuroclError
 
@@ -22,24 +22,33 @@ def make_synthetic_store(folder: Path) -> Path:
     return folder / "store"
 
 
+def _update(source: Path, target: Path) -> None:
+    # A job that ran here before may have left the file. It gets its name last, so it is whole.
+    new = source.stat()
+    if target.exists() and (target.stat().st_size, int(target.stat().st_mtime)) == (new.st_size, int(new.st_mtime)):
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        Path(shutil.copy2(source, partial)).replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def _stage(store: Store, folder: str) -> Path:
-    if "$" in (expanded := os.path.expandvars(folder)):
-        raise NeuroclError(f"data.stage_to={folder} names a variable that is not set on this node.")
-    copy = Path(expanded).expanduser() / f"neurocl-store-{store.fingerprint[:16]}"
+    # Named by the whole index: two stores of the same scans may differ in their labels.
+    name = f"neurocl-store-{os.getuid()}-{checksum((store.path / INDEX).read_bytes())[:16]}"
+    copy = Path(os.path.expandvars(folder)).expanduser() / name
 
     def copy_store() -> None:
-        def update(source: str, target: str) -> None:
-            # A job that ran here before may have left the file. The time is copied last, so it marks a whole one.
-            old, new = Path(target), Path(source).stat()
-            if not old.exists() or (old.stat().st_size, int(old.stat().st_mtime)) != (new.st_size, int(new.st_mtime)):
-                partial = old.with_name(f".{old.name}.{os.getpid()}")
-                try:
-                    Path(shutil.copy2(source, partial)).replace(old)
-                finally:
-                    partial.unlink(missing_ok=True)
-
+        if "$" in str(copy):
+            raise NeuroclError(f"data.stage_to={folder} names a variable that is not set on this node.")
         log.info("Copying the store to %s.", copy)
-        shutil.copytree(store.path, copy, ignore=shutil.ignore_patterns(".*"), copy_function=update, dirs_exist_ok=True)
+        try:
+            for source in [*(store.path / SHARDS).glob("[!.]*"), store.path / INDEX]:
+                _update(source, copy / source.relative_to(store.path))
+        except OSError as error:
+            raise NeuroclError(f"Could not copy the store to {copy}: {error}. Change or unset data.stage_to.") from None
 
     on_leaders(copy_store, leads=os.environ.get("LOCAL_RANK", "0") == "0")
     return copy
