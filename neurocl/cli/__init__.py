@@ -10,12 +10,16 @@ import typer
 from neurocl.errors import NeuroclError
 
 COMMANDS = (
+    "demo",
     "prepare",
     "train",
     "export",
     "embed",
     "evaluate",
     "predict",
+    "submit",
+    "status",
+    "doctor",
     "configs",
 )
 

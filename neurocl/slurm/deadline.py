@@ -2,23 +2,20 @@
 
 import logging
 import os
-import subprocess
 import time
 
 from neurocl.config.durations import parse_duration
+from neurocl.slurm.client import ask
 
 log = logging.getLogger(__name__)
-
-SQUEUE_TIMEOUT = 15.0
 
 
 def _end_from_squeue(job: str) -> float | None:
     asked = time.time()
     try:
-        command = ["squeue", "-h", "-j", job, "-o", "%L"]
-        left = subprocess.run(command, capture_output=True, text=True, timeout=SQUEUE_TIMEOUT).stdout.split()[0]
+        left = ask("squeue", "-h", "-j", job, "-o", "%L").split()[0]
         return float("inf") if left == "UNLIMITED" else asked + parse_duration(left)
-    except (OSError, subprocess.TimeoutExpired, IndexError, ValueError):
+    except (IndexError, ValueError):
         return None
 
 

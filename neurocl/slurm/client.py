@@ -1,0 +1,52 @@
+"""Slurm's commands, which may be missing, refuse or stall."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from neurocl.errors import NeuroclError
+from neurocl.storage.atomic import write_text
+
+QUERY_SECONDS = 15.0
+_LAST_JOB = ".slurm-job"
+_NOT_OF_A_JOB = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")
+
+
+def ask(*command: str) -> str:
+    """What a query prints; empty if it fails."""
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=QUERY_SECONDS)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return answer.stdout.strip() if answer.returncode == 0 else ""
+
+
+def queue(run: Path, script: Path, *arguments: str, options: tuple[str, ...] = ()) -> str:
+    """Submit a script for this run, and return the job's ID."""
+    # Submitted from inside a job, the new one would inherit that job's memory, restart count and end time.
+    environment = {
+        name: value for name, value in os.environ.items() if name.startswith(_NOT_OF_A_JOB) or name[:6] != "SLURM_"
+    }
+    try:
+        command = ["sbatch", "--parsable", *options, str(script), *arguments]
+        answer = subprocess.run(command, capture_output=True, text=True, env=environment)
+    except FileNotFoundError:
+        raise NeuroclError("There is no sbatch here. Submit from a login node, or use `neurocl train`.") from None
+    if answer.returncode or not answer.stdout.strip():
+        raise NeuroclError(f"sbatch refused {script}:\n{answer.stderr.strip()}")
+    job = answer.stdout.strip().splitlines()[-1].partition(";")[0]
+    write_text(run / _LAST_JOB, job)
+    return job
+
+
+def queued_job(run: Path) -> str | None:
+    """The run's job in words, if one is waiting or running."""
+    if not (run / _LAST_JOB).is_file():
+        return None
+    job = (run / _LAST_JOB).read_text().strip()
+    match ask("squeue", "-h", "-j", job, "-o", "%T|%L|%r").split("|"):
+        case ["RUNNING", left, _]:
+            return f"job {job} is running, with {left} left"
+        case [state, _, reason]:
+            return f"job {job} is {state.lower()}" + f" ({reason})" * (reason != "None")
+    return None

@@ -1,0 +1,91 @@
+"""The last act of a batch script: go back into the queue, or say why not.
+
+The decision rests on status.json, because the launcher does not pass exit codes on.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from neurocl.errors import NeuroclError
+from neurocl.slurm.client import ask, queue
+from neurocl.storage.status import STOP_FILE, read_status
+
+
+@dataclass(frozen=True)
+class EndedJob:
+    """`received` is the signal that the script got, if any; `jobs` counts this one and those before it."""
+
+    run: Path
+    id: str
+    began: float
+    received: str
+    jobs: int
+    max_jobs: int
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+    failed: bool = False
+
+
+def refusal(job: EndedJob) -> Refusal | None:
+    """Why the run should not go on by itself; None if it should."""
+    status = read_status(job.run)
+    # A requeued job keeps its ID, so only the time tells its status from an earlier one.
+    if status.get("slurm_job") != job.id or status["time"] < job.began:
+        return Refusal("this job ended before training began", failed=True)
+    if status["state"] == "finished":
+        return Refusal("the run has finished")
+    if status["state"] != "paused":
+        return Refusal(f"the run failed ({status['reason'] or 'it was killed'})", failed=True)
+    if job.received == "TERM":
+        if ask("squeue", "-h", "-t", "all", "-j", job.id, "-o", "%r") != "TimeLimit":
+            return Refusal("the job was cancelled or preempted")
+    elif status["reason"] == "signal":
+        return Refusal("the run was paused by a signal")
+    if job.received != "USR1" and (status["reason"] == "stop file" or (job.run / STOP_FILE).exists()):
+        return Refusal("the run was paused by its stop file")
+    if status["step"] <= status["first_step"]:
+        return Refusal("this job took no step. Raise --time, or lower budget.margin", failed=True)
+    if job.jobs >= job.max_jobs:
+        return Refusal(f"that was job {job.jobs} of --max-jobs {job.max_jobs}. Submit again to go on", failed=True)
+    return None
+
+
+def go_on(job: EndedJob, script: Path) -> None:
+    # Said first, since a requeue kills this process at once.
+    print(f"Requeueing after job {job.jobs} of at most {job.max_jobs}.", flush=True)
+    if subprocess.run(["scontrol", "requeue", job.id]).returncode > 0:
+        options = (f"--dependency=afterany:{job.id}", "--begin=now")
+        print(f"Slurm refused, so the run goes on as job {queue(job.run, script, str(job.jobs), options=options)}.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("run", type=Path)
+    parser.add_argument("--script", type=Path)
+    parser.add_argument("--received")
+    for name in ("--began", "--code", "--jobs", "--max-jobs"):
+        parser.add_argument(name, type=int)
+    given = parser.parse_args()
+    job = EndedJob(given.run, os.environ["SLURM_JOB_ID"], given.began, given.received, given.jobs, given.max_jobs)
+    refused = refusal(job)
+    if job.received == "USR1" or read_status(job.run).get("slurm_job") == job.id:
+        # One that came after the last step has had its effect by now, and must not pause the next job.
+        (job.run / STOP_FILE).unlink(missing_ok=True)
+    if refused:
+        print(f"Not requeued: {refused.reason}.")
+        sys.exit((given.code or 1) if refused.failed else 0)
+    try:
+        go_on(job, given.script)
+    except (NeuroclError, OSError) as error:
+        sys.exit(f"error: {error}\nThe run is paused. Submit it again to go on.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""Where a run stands, for people. Needs no torch, so it answers at once on a login node."""
+
+import time
+from pathlib import Path
+
+from neurocl.config.durations import clock
+from neurocl.errors import NeuroclError
+from neurocl.slurm.client import queued_job
+from neurocl.storage.checkpoint import list_checkpoints
+from neurocl.storage.claim import owner_of
+from neurocl.storage.status import STATUS_FILE, STOP_FILE, read_status
+
+
+def describe(run: Path) -> dict[str, str]:
+    if not any((run / name).exists() for name in (STATUS_FILE, "checkpoints", "job.sbatch")) and not owner_of(run):
+        raise NeuroclError(f"There is no run at {run}. Give the folder that was run.dir.")
+    # In this order: a job writes its last status, then gives up the folder.
+    owner, status, checkpoints = owner_of(run), read_status(run), list_checkpoints(run)
+    state = status.get("state", "unknown" if checkpoints else "not started")
+    if owner:
+        shown = f"{'running' if state == 'running' else 'starting'} ({owner})"
+    elif state == "running":
+        shown = f"failed (its process is dead; last heard of {clock(max(time.time() - status['time'], 0))} ago)"
+    else:
+        shown = f"{state} ({status['reason']})" if status.get("reason") else state
+    lines = {"state": shown}
+    if status:
+        step, total = status["step"], status["total_steps"]
+        lines["progress"] = f"step {step} of {total} ({100 * step // total}%)"
+        if state != "finished" and (pace := status["seconds_per_step"]):
+            lines["time left"] = f"about {clock(max(total - step, 0) * pace)} of training, at {pace:.3g} s a step"
+    lines["checkpoint"] = str(checkpoints[-1].path) if checkpoints else "none yet"
+    if job := queued_job(run):
+        lines["slurm"] = job
+    if logs := sorted(run.glob("slurm-*.log"), key=lambda log: log.stat().st_mtime):
+        lines["log"] = str(logs[-1])
+    if (run / STOP_FILE).exists():
+        lines["stop file"] = f"{run / STOP_FILE} pauses the run at its next step"
+    return lines

@@ -1,0 +1,82 @@
+"""Queue a run, after finding now the mistakes that would otherwise show only after hours of waiting."""
+
+import logging
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from neurocl.config.settings import Settings
+from neurocl.data.store import open_store
+from neurocl.engine.backend.zero_config import complete_zero_config, find_zero_config
+from neurocl.errors import NeuroclError
+from neurocl.slurm.client import queue, queued_job
+from neurocl.slurm.options import Allocation
+from neurocl.slurm.script import write_script
+from neurocl.storage.atomic import write_text
+from neurocl.storage.checkpoint import Checkpoint, DamagedCheckpoint, list_checkpoints
+from neurocl.storage.claim import owner_of
+from neurocl.training.resolve import resolve_alone, resolve_with_parent, task_of
+from neurocl.training.resume import check_same_data, check_same_run, starting_progress
+
+log = logging.getLogger(__name__)
+
+
+def _check_fit(settings: Settings, allocation: Allocation) -> None:
+    if allocation.minutes * 60 <= settings.budget.margin:
+        raise NeuroclError(
+            f"--time ({allocation.minutes} min) leaves nothing beside budget.margin={settings.budget.margin:g}s. "
+            "Raise the one or lower the other."
+        )
+    if settings.train.batch_size < allocation.ranks:
+        raise NeuroclError(
+            f"train.batch_size={settings.train.batch_size} is too small for {allocation.ranks} ranks. Raise it."
+        )
+    if (zero := find_zero_config(settings)) is not None:
+        if find_spec("deepspeed") is None:
+            raise NeuroclError("train.zero needs DeepSpeed. Install neurocl with its `deepspeed` extra.")
+        # What `auto` means is known only on the node.
+        if (precision := settings.train.precision) == "auto":
+            precision = "bf16" if allocation.gpus_per_node else "fp32"
+        complete_zero_config(zero, settings, precision)
+
+
+def _newest_readable(run: Path) -> Checkpoint | None:
+    """Leaves the tensors unread and the folder untouched: mending it is for the job."""
+    for checkpoint in reversed(list_checkpoints(run)):
+        try:
+            checkpoint.verify(skip=("weights", "optimizer"))
+            return checkpoint
+        except DamagedCheckpoint as error:
+            log.warning("%s", error)
+    return None
+
+
+def _has_work(keys: Mapping[str, Any], allocation: Allocation) -> bool:
+    checkpoint = _newest_readable(resolve_alone(keys).run.dir)
+    settings, _ = resolve_with_parent(keys, checkpoint)
+    _check_fit(settings, allocation)
+    if checkpoint:
+        check_same_run(checkpoint, settings)
+    made = settings.run.dir / "synthetic" / "store"
+    if settings.data.store is None and not (checkpoint and made.is_dir()):
+        return True
+    task = task_of(keys)(settings, open_store(settings.data.store or made))
+    if checkpoint:
+        check_same_data(checkpoint, settings, task.fingerprint())
+    return not starting_progress(task, checkpoint).finished
+
+
+def submit(keys: Mapping[str, Any], allocation: Allocation, dry_run: bool = False) -> str:
+    """What to tell the user: the script itself for a dry run."""
+    run = resolve_alone(keys).run.dir.absolute()
+    script, has_work = write_script({**keys, "run.dir": run}, allocation), _has_work(keys, allocation)
+    if dry_run:
+        return script.rstrip()
+    if not has_work:
+        return f"{run} has already finished: nothing was submitted."
+    if holder := queued_job(run) or owner_of(run):
+        raise NeuroclError(f"{run} is taken: {holder}. Wait for it, cancel it, or choose another run.dir.")
+    run.mkdir(parents=True, exist_ok=True)
+    write_text(run / "job.sbatch", script)
+    return f"Submitted job {queue(run, run / 'job.sbatch')}. Its log and checkpoints go to {run}."

@@ -1,0 +1,75 @@
+"""A few real steps and one save of a recipe, in a scratch folder: how fast, how much memory, how much disk."""
+
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from statistics import median
+from typing import Any
+
+import torch
+
+from neurocl.config.durations import clock
+from neurocl.distributed.ranks import gather_lists, on_leaders, world_size
+from neurocl.engine.loop import Loop
+from neurocl.training.doctor import Finding, disk, existing_folder, size
+from neurocl.training.resolve import resolve_alone
+from neurocl.training.run import build_loop
+
+TIMED_STEPS = 3
+
+
+def _speed(loop: Loop) -> Finding:
+    # The first step tunes and compiles kernels.
+    timings = []
+    for _ in range(1 + TIMED_STEPS):
+        loop.step()
+        timings.append(dict(loop.progress.seconds))
+    step, wait = (median(timing[name] for timing in timings[1:]) for name in ("step", "data_wait"))
+    total, views = loop.progress.total_steps, loop.task.settings.train.batch_size
+    return Finding(
+        "speed",
+        f"{step:.3g} s a step ({views / step:.1f} views/s, {wait / step:.0%} waiting for data) on {world_size()} "
+        f"rank(s); {total} steps take about {clock(total * step)}, without evaluation",
+    )
+
+
+def _memory(device: torch.device) -> Finding:
+    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    text = f"peak per rank: {size(max(gather_lists([host])))} on the host"
+    if device.type == "cuda":
+        peak = max(gather_lists([torch.cuda.max_memory_reserved(device)]))
+        text += f", {size(peak)} of {size(torch.cuda.get_device_properties(device).total_memory)} on the GPU"
+    return Finding("memory", text)
+
+
+def _saving(loop: Loop) -> list[Finding]:
+    began = time.perf_counter()
+    checkpoint = loop.saver.save(loop.progress, ())
+    seconds = time.perf_counter() - began
+    each = on_leaders(lambda: sum(file.stat().st_size for file in checkpoint.path.iterdir()))
+    keeping, epochs = loop.task.settings.checkpoint, loop.progress.total_steps // loop.progress.steps_per_epoch
+    # Beside the latest: the best, the one being written, and the milestones.
+    count = keeping.keep + 2 + (epochs // keeping.milestone_epochs + 1 if keeping.milestone_epochs else 0)
+    text = f"{size(each)}, saved in {seconds:.2g} s; the run keeps up to {count}, or {size(count * each)}"
+    return [Finding("checkpoint", text), disk(loop.saver.run.parent, count * each)]
+
+
+def try_recipe(keys: Mapping[str, Any]) -> list[Finding]:
+    with ExitStack() as stack:
+        # On the run's own file system, so that the save is timed there.
+        beside = existing_folder(resolve_alone(keys).run.dir)
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix=".neurocl-trial-", dir=beside))
+        loop = build_loop({**keys, "run.dir": scratch}, stack)
+        assert loop
+        stack.callback(loop.rule.feed.close)
+        loop.hooks = ()
+        try:
+            findings = [_speed(loop), _memory(loop.backend.device)]
+        except torch.OutOfMemoryError:
+            return [Finding("memory", "a step does not fit on the GPU. Set or lower train.chunk_size.", "problem")]
+        if loop.progress.skipped_in_a_row:
+            findings.append(Finding("loss", "the last trial step was not finite. Try a lower optim.lr.", "problem"))
+        return findings + _saving(loop)

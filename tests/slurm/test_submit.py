@@ -1,0 +1,125 @@
+"""`neurocl submit` up to the call of sbatch, and its script under bash alone."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from neurocl.cli import main
+from neurocl.config.recipe import read_arguments
+from neurocl.config.section import nest
+from neurocl.slurm.options import Allocation
+from neurocl.slurm.script import write_script
+from neurocl.storage.claim import claim
+from neurocl.training.run import train
+from tests.runs import PauseAt, small_run
+
+AWKWARD = "a b;c 'd\" $(touch hacked) `touch hacked` %j #é"
+
+
+@pytest.fixture
+def keys(small_store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    keys = small_run(small_store, "run")
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(nest(keys)))
+    return keys
+
+
+@pytest.fixture
+def submit(keys, command, capsys):
+    command("sbatch", "echo 41")
+
+    def submit(words=""):
+        with pytest.raises(SystemExit) as end:
+            main(["submit", "recipe.yaml", "--time", "2h", *shlex.split(words)])
+        return end.value.code or capsys.readouterr().out
+
+    return submit
+
+
+def directives(script):
+    return [line.removeprefix("#SBATCH ") for line in script.splitlines() if line.startswith("#SBATCH")]
+
+
+def test_a_dry_run_prints_the_script_and_writes_nothing(submit, tmp_path):
+    script = submit("--nodes 2 --gpus-per-node 4 -p gpu --exclusive optim.lr=0.5 --account=lab --mem 64G --dry-run")
+    assert script.startswith("#!/bin/bash\n")
+    assert {"--time=120", "--nodes=2", "--gpus-per-node=4", "--cpus-per-task=16"} < set(directives(script))
+    assert directives(script)[-4:] == ["-p gpu", "--exclusive", "--account=lab", "--mem 64G"]
+    assert "--num_machines 2 --num_processes 8" in script and "lr: '0.5'" in script
+    assert subprocess.run(["bash", "-n"], input=script, text=True).returncode == 0
+    assert not (tmp_path / "run").exists() and not (tmp_path / "calls").exists()
+
+
+def test_options_of_the_user_replace_the_defaults(submit):
+    lines = directives(submit("--gpus-per-node 2 --gres=gpu:a100:2,scratch:9 --cpus-per-gpu 6 --dry-run"))
+    assert not [line for line in lines if line.startswith(("--gpus-per-node", "--cpus-per-task"))]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("optim.lrr=1", "Did you mean optim.lr"),
+        ("data.store=nowhere", "There is no store at nowhere"),
+        ("model.init_from=nowhere", "neither an export nor a run"),
+        ("train.batch_size=4000", "train.batch_size=4000"),
+        ("--nodes 3 --gpus-per-node 4", "too small for 12 ranks"),
+        ("train.zero=zero2 optim.name=muon", "ZeRO holds flat shards"),
+        ("--time 1", "leaves nothing beside budget.margin=60s"),
+        ("--time soon", "--time soon: Write a time with its unit"),
+        ("--ranks-per-node 2", "goes with --gpus-per-node 0"),
+        ("--gres gpu:v100:4", "needs --gpus-per-node 4"),
+        ("-n8", "one task per node"),
+        ("--array=1-3", "share one run.dir"),
+        ("--signal=USR1@60", "would kill the launcher"),
+        ("'run.dir=a\nb'", "control character"),
+    ],
+)
+def test_mistakes_are_found_before_queueing(submit, tmp_path, words, message):
+    assert message in submit(words)
+    assert not (tmp_path / "calls").exists() and not (tmp_path / "run").exists()
+
+
+def test_an_existing_run_is_checked(submit, keys, tmp_path):
+    train(keys, [PauseAt(1)])
+    assert "train.batch_size: was 10, is now 8" in submit("train.batch_size=8")
+    with claim(tmp_path / "run"):
+        assert f"is taken: process {os.getpid()}" in submit()
+    train(keys)
+    assert "already finished" in submit()
+    assert not (tmp_path / "calls").exists()
+    assert "Submitted job 41" in submit("train.steps=4")
+
+
+def test_a_run_is_not_queued_twice(submit, command):
+    assert "Submitted job 41" in submit()
+    command("squeue", "echo 'PENDING|2:00:00|Priority'")
+    assert "is taken: job 41 is pending (Priority)" in submit()
+
+
+def test_a_refusal_by_sbatch_is_shown(submit, command):
+    command("sbatch", "echo 'invalid partition specified' >&2; exit 1")
+    assert "invalid partition specified" in submit("--partition typo")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_job_gets_the_keys_as_they_were_typed(keys, command, tmp_path, ranks):
+    run, stage_to = tmp_path / AWKWARD, "${DISK}/x y;`touch hacked`"
+    words = [f"run.dir={run}", f"data.stage_to={stage_to}", "task.probe=007\nEND-OF-RECIPE\n", "budget.time=23:30:00"]
+    typed = read_arguments(["recipe.yaml", *words, "optim.decay_at_epochs=[1, 2]"])
+    record = "import json, os, sys; print(json.dumps([sys.argv, dict(os.environ)]))"
+    command("python", f'exec "{sys.executable}" -c "{record}" "$@"')
+    script = write_script(typed, Allocation(60, 1, 0, ranks), python=str(tmp_path / "python"))
+    (tmp_path / "recipe.yaml").unlink()
+    run.mkdir()
+    variables = {"PATH": os.environ["PATH"], "SLURM_JOB_ID": "7", "SLURM_CPUS_ON_NODE": "8", "DISK": "/disk"}
+    printed = subprocess.run(["bash", "-c", script], env=variables, capture_output=True, check=True).stdout
+    (arguments, environment), (last_arguments, _) = map(json.loads, printed.splitlines())
+    assert read_arguments(arguments[-1:]) == typed
+    assert str(run) in last_arguments and not list(tmp_path.rglob("hacked"))
+    assert environment["TRITON_CACHE_DIR"].startswith("/disk/x y;`touch hacked`/")
+    assert environment["OMP_NUM_THREADS"] == str(8 // ranks)
