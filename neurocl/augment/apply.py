@@ -9,6 +9,7 @@ from torch import Tensor
 from neurocl.augment.draw import Draw
 from neurocl.augment.separable import along, smooth_field, sobel
 from neurocl.augment.warp import resample, sampling_grid
+from neurocl.augment.window import WHOLE, Window, after_filter, foreground_window
 
 
 def _collate(draws: Sequence[Draw], device: torch.device) -> dict[str, Tensor]:
@@ -31,30 +32,44 @@ def _cut_holes(views: Tensor, holes: Tensor) -> None:
         views.masked_fill_((x[:, :, None, None] & (y[:, None, :, None] & z[:, None, None, :]))[:, None], 0)
 
 
+def _to_full_size(views: Tensor, window: Window, shape: torch.Size) -> Tensor:
+    if views.shape[2:] == shape:
+        return views
+    full = views.new_zeros(*views.shape[:2], *shape)
+    full[..., *window] = views
+    return full
+
+
 def _apply_together(
     volumes: Tensor, draws: Sequence[Draw], spacing: float, labels: Tensor | None, keep_background: bool
 ) -> tuple[Tensor, Tensor | None]:
     drawn, shape = _collate(draws, volumes.device), volumes.shape[2:]
-    views = volumes.to(torch.float32, copy=True)
+    source = volumes.to(torch.float32, copy=True)
+    # Finding the window would make a GPU wait for the host, and labels may lie where the image is 0.
+    crop = len(draws) == 1 and source.device.type == "cpu" and labels is None
+    window = foreground_window(source[0].numpy(), draws[0], spacing) if crop else WHOLE
+    views = source[..., *window]
     if "matrix" in drawn:
-        grid = sampling_grid(drawn["matrix"], drawn.get("elastic"), shape, spacing)
-        warped = resample(views, grid)
+        grid = sampling_grid(drawn["matrix"], drawn.get("elastic"), shape, spacing, window)
+        views = resample(source, grid)
         # Even the identity resamples with rounding, which would smear tissue into empty background.
         for index, draw in enumerate(draws):
             if "matrix" not in draw:
-                warped[index] = views[index]
-        views = warped
+                views[index] = source[index]
         if labels is not None:
             labels = resample(labels[:, None].float(), grid, "nearest")[:, 0].to(labels.dtype)
-    foreground = views.sign().abs_() if keep_background else None
+    foreground = _to_full_size(views.sign().abs_(), window, shape) if keep_background else None
     if "bias" in drawn:
-        views *= smooth_field(drawn["bias"], shape)
+        views *= smooth_field(drawn["bias"], shape, window)
     if "gamma" in drawn:
         # x |x|^(g - 1) keeps zeros and signs, and is quicker than pow.
         views *= views.abs().add_(1e-6).log_().mul_(drawn["gamma"] - 1).exp_()
     for axis in range(3):
-        if f"filter{axis}" in drawn:
-            views = along(views, drawn[f"filter{axis}"], axis)
+        if (key := f"filter{axis}") in drawn:
+            spread = after_filter(window[axis], draws[0][key]) if crop else window[axis]
+            views = along(views, drawn[key][:, spread, window[axis]], axis)
+            window = (*window[:axis], spread, *window[axis + 1 :])
+    views = _to_full_size(views, window, shape)
     for index, draw in enumerate(draws):
         view = views[index : index + 1]
         if "sobel" in draw:

@@ -5,6 +5,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from neurocl.augment.window import Window
+
 
 def along(volumes: Tensor, matrices: Tensor, axis: int) -> Tensor:
     """Multiply spatial `axis` of `volumes [B, C, X, Y, Z]` by `matrices [B or 1, m, n]`."""
@@ -25,10 +27,10 @@ def _spline(size: int, knots: int, device: torch.device) -> Tensor:
     return (weights / weights.sum(1, keepdim=True))[None].to(device)
 
 
-def smooth_field(knots: Tensor, shape: torch.Size) -> Tensor:
-    """A smooth field `[B, C, *shape]` from its values on a coarse grid `[B, C, K, K, K]`."""
+def smooth_field(knots: Tensor, shape: torch.Size, window: Window) -> Tensor:
+    """The `window` of a smooth field `[B, C, *shape]`, from its values on a coarse grid `[B, C, K, K, K]`."""
     for axis in (2, 1, 0):
-        knots = along(knots, _spline(shape[axis], knots.shape[2 + axis], knots.device), axis)
+        knots = along(knots, _spline(shape[axis], knots.shape[2 + axis], knots.device)[:, window[axis]], axis)
     return knots
 
 

@@ -5,11 +5,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from neurocl.augment.separable import smooth_field
+from neurocl.augment.window import Window
 
 
-def sampling_grid(matrix: Tensor, elastic: Tensor | None, shape: torch.Size, spacing: float) -> Tensor:
-    """Where each voxel is read from, `[B, X, Y, Z, 3]` in the units and axis order of `grid_sample`."""
-    x, y, z = ((torch.arange(size, device=matrix.device) - (size - 1) / 2) * spacing for size in shape)
+def sampling_grid(matrix: Tensor, elastic: Tensor | None, shape: torch.Size, spacing: float, window: Window) -> Tensor:
+    """Where each voxel of `window` is read from, `[B, X, Y, Z, 3]` in the units and axis order of `grid_sample`."""
+    centres = [(torch.arange(size, device=matrix.device) - (size - 1) / 2) * spacing for size in shape]
+    x, y, z = (centre[part] for centre, part in zip(centres, window, strict=True))
 
     def normalised(millimetres: Tensor) -> Tensor:
         return torch.stack([millimetres[:, axis] * (2 / (shape[axis] * spacing)) for axis in (2, 1, 0)], dim=1)
@@ -17,7 +19,7 @@ def sampling_grid(matrix: Tensor, elastic: Tensor | None, shape: torch.Size, spa
     per_x, per_y, per_z, shift = normalised(matrix)[..., None, None, None].unbind(2)
     grid = (shift + per_x * x[:, None, None]) + (per_y * y[:, None] + per_z * z)
     if elastic is not None:
-        grid += smooth_field(normalised(elastic), shape)
+        grid += smooth_field(normalised(elastic), shape, window)
     return grid.permute(0, 2, 3, 4, 1)
 
 

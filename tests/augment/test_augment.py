@@ -1,0 +1,107 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import ndimage
+
+from neurocl.augment.apply import _apply_together, augment, augment_with_labels
+from neurocl.augment.draw import choose, draw_view, gaussian_filter
+from neurocl.augment.settings import AugmentSettings, Transform
+
+SHAPE, SPACING = (14, 18, 16), 8.0
+NAMES = [name for name, value in AugmentSettings() if isinstance(value, Transform)]
+EVERYTHING = AugmentSettings.parse({f"{name}.probability": 0.5 for name in NAMES})
+
+
+def heads(count, channels=1):
+    volumes = torch.zeros(count, channels, *SHAPE)
+    volumes[..., 4:10, 5:13, 5:11] = 0.2 + torch.rand(count, channels, 6, 8, 6, generator=torch.manual_seed(0))
+    return volumes
+
+
+def draws(settings, count, seed=0):
+    return [draw_view(settings, np.random.default_rng([seed, slot]), SHAPE, SPACING, slot) for slot in range(count)]
+
+
+def only(name, **keys):
+    return AugmentSettings.parse({"preset": "off", f"{name}.probability": 1, **keys})
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_transform_changes_the_view_and_not_its_source(name):
+    volumes = heads(2)
+    settings = only(name, **{"low_resolution.thickness_mm": (16, 24), "blur.sigma_mm": (4, 8)})
+    assert (augment(volumes, draws(settings, 2), SPACING) - volumes).abs().max() > 1e-3
+    assert torch.equal(volumes, heads(2))
+
+
+def test_affine_matches_scipy_in_millimetres():
+    volumes, (draw,) = heads(1, channels=2), draws(only("affine", **{"affine.degrees": 30}), 1)
+    linear, centre = draw["matrix"][:, :3], (np.array(SHAPE) - 1) / 2
+    offset = centre - linear @ centre + draw["matrix"][:, 3] / SPACING
+    for view, volume in zip(augment(volumes, [draw], SPACING)[0], volumes[0], strict=True):
+        expected = ndimage.affine_transform(volume, linear, offset, order=1, mode="grid-constant")
+        np.testing.assert_allclose(view, expected, atol=1e-5)
+
+
+def test_flip_mirrors_left_and_right():
+    torch.testing.assert_close(augment(heads(1), draws(only("flip"), 1), SPACING), heads(1).flip(2), atol=1e-5, rtol=0)
+
+
+def test_blur_gamma_and_sobel_match_scipy():
+    volume = heads(1)
+    blur = {f"filter{axis}": gaussian_filter(size, 0.7) for axis, size in enumerate(SHAPE)}
+    edges = ndimage.generic_gradient_magnitude(volume[0, 0].numpy(), ndimage.sobel) / 16
+    for draw, expected in (
+        (blur, ndimage.gaussian_filter(volume[0, 0], 0.7, radius=2)),
+        ({"gamma": 1.4}, volume[0, 0] ** 1.4),
+        ({"sobel": 1.0}, edges),
+    ):
+        np.testing.assert_allclose(augment(volume, [draw], SPACING)[0, 0], expected, atol=1e-5)
+
+
+@given(st.integers(0, 10_000))
+def test_the_batched_path_equals_one_view_at_a_time(seed):
+    volumes, drawn = heads(4, channels=2), draws(EVERYTHING, 4, seed)
+    together, _ = _apply_together(volumes, drawn, SPACING, None, False)
+    torch.testing.assert_close(together, augment(volumes, drawn, SPACING), atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.gpu
+def test_cuda_equals_the_cpu():
+    drawn = [{name: v for name, v in draw.items() if "noise" not in name} for draw in draws(EVERYTHING, 16)]
+    on_gpu = augment(heads(16).cuda(), drawn, SPACING).cpu()
+    torch.testing.assert_close(on_gpu, augment(heads(16), drawn, SPACING), atol=1e-3, rtol=1e-3)
+
+
+@given(st.integers(0, 10_000), st.sampled_from([0.0, -3.0, 6e4]))
+def test_output_is_finite(seed, scale):
+    assert augment((heads(2) / 1.2 * scale).half(), draws(EVERYTHING, 2, seed), SPACING).isfinite().all()
+
+
+def test_labels_move_with_the_image():
+    labels = (heads(4)[:, 0] > 0).to(torch.uint8) * 17
+    settings = only("affine", **{"elastic.probability": 1, "affine.shift_mm": 20})
+    views, warped = augment_with_labels((labels[:, None] > 0).float(), labels, draws(settings, 4), SPACING)
+    assert warped.unique().tolist() == [0, 17]
+    assert not torch.equal(warped, labels)
+    assert (warped[views[:, 0] > 0.9] == 17).all()
+    assert (warped[views[:, 0] < 0.1] == 0).all()
+
+
+def test_background_stays_empty_on_request_and_tissue_is_untouched():
+    volumes, drawn = heads(2), draws(only("noise"), 2)
+    kept, noisy = augment(volumes, drawn, SPACING, keep_background=True), augment(volumes, drawn, SPACING)
+    assert torch.equal(kept, noisy * (volumes != 0))
+    assert noisy[volumes == 0].any()
+
+
+def test_chains_have_their_length_start_differently_and_keep_sobel_from_noise():
+    rng = np.random.default_rng(0)
+    three, one = (AugmentSettings(preset="strong", policy="chain", chain_length=length) for length in (3, 1))
+    for turn in range(200):
+        chain = choose(three, rng, turn)
+        assert len(chain) == 3
+        assert not {"sobel", "noise"} <= chain
+        assert choose(one, rng, turn) != choose(one, rng, turn + 1)
