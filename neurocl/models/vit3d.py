@@ -73,7 +73,7 @@ class ViT3d(Encoder):
         heads = max(width // HEAD_WIDTH, 1)
         self.blocks = nn.ModuleList(
             Block(width, heads, qkv_bias=True, proj_drop=settings.dropout, drop_path=rate)
-            for rate in torch.linspace(0, settings.drop_path, depth).tolist()
+            for rate in (settings.drop_path * index / max(depth - 1, 1) for index in range(depth))
         )
         self.norm = nn.LayerNorm(width)
         named_apply(init_weights_vit_timm, self)

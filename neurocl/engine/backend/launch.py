@@ -22,6 +22,8 @@ _UNSUPPORTED = {
     "GRADIENT_ACCUMULATION_STEPS": (("1", "auto"), "the launcher's gradient accumulation. Use train.chunk_size"),
 }
 
+_posed: dict[str, str] = {}
+
 
 @cache
 def launcher_options() -> dict[str, str]:
@@ -41,7 +43,8 @@ def _pose_as_one_rank() -> None:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    _posed.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ.update(_posed)
 
 
 def _keep_freed_memory() -> None:
@@ -54,8 +57,8 @@ def _keep_freed_memory() -> None:
 
 def join_ranks(zero: bool) -> torch.device:
     """Start or reuse the process group, and return this rank's device."""
-    on_cpu = not torch.cuda.is_available() or launcher_options().get("USE_CPU", "").lower() in ("1", "true")
-    launcher_options()
+    forced = launcher_options().get("USE_CPU", "").lower() in ("1", "true")
+    on_cpu = not torch.cuda.is_available() or forced
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if not on_cpu and local_ranks > torch.cuda.device_count():
         raise NeuroclError(
@@ -67,6 +70,8 @@ def join_ranks(zero: bool) -> torch.device:
     torch.set_num_threads(min(int(asked), cores) if asked.isdigit() else cores)
     if zero and "LOCAL_RANK" not in os.environ:
         _pose_as_one_rank()
+    elif _posed and not zero:
+        leave_ranks()
     os.environ["ACCELERATE_USE_DEEPSPEED"] = str(zero).lower()
     if on_cpu:
         os.environ["DS_ACCELERATOR"] = "cpu"
@@ -85,3 +90,5 @@ def join_ranks(zero: bool) -> torch.device:
 def leave_ranks() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+    while _posed:
+        del os.environ[_posed.popitem()[0]]

@@ -41,7 +41,7 @@ class Backend:
         self._wrapped = self._prepare(Autocast(model, device, precision, settings.train.compile))
 
     def _prepare(self, model: nn.Module) -> Any:
-        options = DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)
+        options = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
         wrapped = Accelerator(kwargs_handlers=[options]).prepare(model)
         if self.device.type == "cpu" and world_size() > 2:
             wrapped.register_comm_hook(None, _average_in_rank_order)

@@ -1,0 +1,79 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from neurocl.models.batch_norm import GlobalBatchNorm
+from neurocl.models.encoder import EncoderSettings, build_encoder
+
+SHAPE = (19, 24, 17)
+VIT = {"name": "vit-tiny", "width": 16, "depth": 2, "patch_size": 4}
+RESNET = {"name": "resnet10", "width": 4}
+
+
+def encoder(keys, **changes):
+    torch.manual_seed(0)
+    return build_encoder(EncoderSettings(**keys | changes), 1, SHAPE)
+
+
+def brains():
+    """Three boxes of different sizes on an empty background."""
+    volumes = torch.zeros(3, 1, *SHAPE)
+    for index in range(3):
+        volumes[index, :, 5 : 8 + 4 * index, 6:15, 5:12].uniform_(0.1, 1, generator=torch.manual_seed(index))
+    return volumes
+
+
+@pytest.mark.parametrize(
+    ("name", "millions"),
+    [("resnet10", 14.4), ("resnet18", 33.2), ("resnet34", 63.5), ("resnet50", 46.2), ("vit-base", 88.4)],
+)
+def test_standard_sizes_and_no_batch_norm(name, millions):
+    with torch.device("meta"):
+        network = build_encoder(EncoderSettings(name=name), 1, (91, 109, 91))
+    assert sum(parameter.numel() for parameter in network.parameters()) / 1e6 == pytest.approx(millions, abs=0.1)
+    assert not any(isinstance(module, nn.BatchNorm3d) for module in network.modules())
+
+
+@pytest.mark.parametrize("keys", [VIT, VIT | {"skip_background": True}, RESNET, RESNET | {"name": "resnet50"}])
+def test_a_view_does_not_depend_on_its_batch_mates(keys):
+    network, volumes = encoder(keys), torch.cat([brains(), torch.zeros(1, 1, *SHAPE)])
+    features = network(volumes)
+    assert features.shape == (4, network.out_features)
+    torch.testing.assert_close(features, torch.cat([network(one) for one in volumes.split(1)]), atol=1e-4, rtol=1e-4)
+    assert [found.shape[1] for found in network.feature_maps(volumes)] == network.map_channels
+
+
+def test_skipping_keeps_exactly_the_patches_with_tissue():
+    volumes = torch.zeros(1, 1, *SHAPE)
+    volumes[0, 0, 0, 0, 0], volumes[0, 0, -1, -1, -1] = 1e-6, -1e-6
+    network = encoder(VIT, skip_background=True)
+    every, _ = network.tokens(volumes, False)
+    kept, real = network.tokens(volumes, True)
+    assert real.all()
+    torch.testing.assert_close(kept, every[:, [0, 1, -1]])
+
+
+def test_patch_embedding_equals_a_strided_convolution():
+    tokens, volumes = encoder(VIT).tokens, torch.rand(2, 1, 20, 24, 20)
+    kernel = tokens.project.weight.view(16, 1, 4, 4, 4)
+    expected = nn.functional.conv3d(volumes, kernel, tokens.project.bias, stride=4).movedim(1, 4) + tokens.positions
+    torch.testing.assert_close(tokens(volumes, False)[0][:, 1:], expected.flatten(1, 3))
+
+
+@pytest.mark.parametrize("keys", [VIT | {"dropout": 0.3}, RESNET])
+def test_activation_checkpointing_changes_no_gradient(keys):
+    gradients = []
+    for recompute in (False, True):
+        network = encoder(keys, activation_checkpointing=recompute)
+        gradients.append(torch.autograd.grad(network(brains())[:, 0].sum(), list(network.parameters())))
+    torch.testing.assert_close(*gradients)
+
+
+def test_global_batch_norm_equals_torch_in_one_process():
+    ours, x = GlobalBatchNorm(3), torch.randn(4, 3, 2, 5, 2) + 3
+    peer = nn.BatchNorm3d(3)
+    peer.load_state_dict(copy.deepcopy(ours.state_dict()))
+    torch.testing.assert_close(ours(x), peer(x))
+    torch.testing.assert_close(ours.eval()(x), peer.eval()(x))

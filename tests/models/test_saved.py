@@ -1,0 +1,70 @@
+import json
+import shutil
+
+import pandas as pd
+import pytest
+import torch
+
+import neurocl
+from neurocl.cli import main
+from neurocl.errors import NeuroclError
+from neurocl.training.run import train
+from tests.runs import final_tensors, initial_model, small_run
+
+
+@pytest.fixture(scope="module")
+def trained(small_store, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    train(keys := small_run(small_store, folder / "run"))
+    run_command("export", folder / "run", "--out", folder / "model")
+    return folder, keys
+
+
+def run_command(*words):
+    with pytest.raises(SystemExit) as exit_info:
+        main([str(word) for word in words])
+    assert exit_info.value.code == 0
+
+
+def test_run_and_export_give_the_trained_encoder(trained, small_store):
+    folder, keys = trained
+    model, store = initial_model(keys), neurocl.open_store(small_store)
+    model.load_state_dict(final_tensors(folder / "run"))
+    for path in (folder / "run", folder / "model"):
+        encoder = neurocl.load_encoder(path)
+        assert not encoder.training
+        assert encoder.preprocessing == store.preprocessing
+        assert torch.equal(encoder(store[0][None]), model.encoder(store[0][None]))
+
+
+def test_embedding_a_raw_scan_equals_embedding_it_from_the_store(trained, small_store, tmp_path):
+    store, model = neurocl.open_store(small_store), trained[0] / "model"
+    run_command("embed", model, small_store, "--out", tmp_path / "all.tsv")
+    run_command("embed", model, next(iter(store.source_paths(5).values())), "--out", tmp_path / "one.tsv")
+    every, one = (pd.read_csv(tmp_path / name, sep="\t") for name in ("all.tsv", "one.tsv"))
+    assert list(every.columns[:5]) == ["path", "subject", "session", "f0", "f1"]
+    assert (len(every), len(one)) == (len(store), 1)
+    expected = neurocl.load_encoder(model)(store[5][None])[0].tolist()
+    assert every.iloc[5, 3:].tolist() == pytest.approx(expected, abs=1e-4)
+    assert one.iloc[0, 3:].tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_an_export_names_no_subject_and_no_path(trained, small_store):
+    text = "".join(path.read_text() for path in (trained[0] / "model").glob("*.json*"))
+    assert not any(subject in text for subject in neurocl.open_store(small_store).scans["subject"])
+    assert str(small_store.parent) not in text
+
+
+def test_damaged_mismatched_and_newer_exports_are_refused(trained, tmp_path):
+    model = shutil.copytree(trained[0] / "model", tmp_path / "model")
+    card = json.loads((model / "config.json").read_text())
+    card["encoder"]["settings"]["depth"] = 3
+    (model / "config.json").write_text(json.dumps(card))
+    with pytest.raises(NeuroclError, match=r"do not fit the model: blocks\.2"):
+        neurocl.load_encoder(model)
+    (model / "model.safetensors").write_bytes((model / "model.safetensors").read_bytes()[:-100])
+    with pytest.raises(NeuroclError, match="damaged"):
+        neurocl.load_encoder(model)
+    (model / "config.json").write_text(json.dumps(card | {"format_version": 99}))
+    with pytest.raises(NeuroclError, match="Upgrade neurocl"):
+        neurocl.load_encoder(model)
