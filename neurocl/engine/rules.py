@@ -22,8 +22,9 @@ def _shares(loss: Loss) -> Shares:
 
 
 def running_statistics(model: nn.Module) -> list[Tensor]:
+    """The buffers that a forward pass changes. A frozen encoder's norms are in evaluation mode, and have none."""
     norms = (module for module in model.modules() if getattr(module, "track_running_stats", False))
-    return [buffer for norm in norms for buffer in norm.buffers()]
+    return [buffer for norm in norms if norm.training for buffer in norm.buffers()]
 
 
 @contextmanager
@@ -138,11 +139,14 @@ def choose_rule(task: Task, backend: Backend, feed: Feed) -> Accumulate:
     train, chunked = task.settings.train, len(feed.slots) > 1
     if chunked and running_statistics(backend.model):
         raise NeuroclError("BatchNorm would see one chunk at a time. Use model.norm=group, or unset train.chunk_size.")
+    if train.sharpness_adaptive and not train.sharpness_rho:
+        raise NeuroclError("train.sharpness_adaptive needs a radius. Add train.sharpness_rho=0.5, or unset it.")
     cached = chunked and task.coupled
     if train.gradient_penalty:
         if cached or train.sharpness_rho or train.compile:
             raise NeuroclError(
-                "train.gradient_penalty works without gradient caching, train.sharpness_rho and train.compile. Unset one."
+                "train.gradient_penalty does not go with train.sharpness_rho, train.compile or, in contrastive "
+                "training, train.chunk_size. Unset one."
             )
         return PenaliseGradient(task, backend, feed)
     rule = (CacheGradients if cached else Accumulate)(task, backend, feed)
