@@ -71,7 +71,7 @@ def warn_of_doubts(paths: Iterable[str], records: Iterable[dict[str, Any]]) -> N
 
 
 def report_identical(scans: pd.DataFrame, digests: list[str], strict: bool) -> None:
-    leaks, repeats = [], []
+    leaks, repeats = list[str](), list[str]()
     for rows in identical_scans(digests):
         twins = scans.iloc[rows]
         line = some((f"{scan.subject} ({scan.split}, {scan.path})" for scan in twins.itertuples()), 3, " = ")

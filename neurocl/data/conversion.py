@@ -73,8 +73,8 @@ def _segmentation(path: str, source: Grid, grid: Grid, doubts: list[str]) -> tup
     array, affine = _read_overlay(path, "segmentation", doubts)
     found = np.unique(array)
     if np.abs(found - found.round()).max() > 0.02 or found[0] < -0.02 or len(found) > MAX_LABELS:
-        values = f"{len(found)} values from {found[0]:g} to {found[-1]:g}"
-        raise UnusableScan(path, f"not a label image ({values}); labels are up to {MAX_LABELS} whole numbers from 0")
+        seen = f"{len(found)} values from {found[0]:g} to {found[-1]:g}"
+        raise UnusableScan(path, f"not a label image ({seen}); labels are up to {MAX_LABELS} whole numbers from 0")
     values = sorted({round(float(value)) for value in found})
     array = array.round().astype(np.min_scalar_type(values[-1]))
     if values[-1]:
@@ -134,7 +134,7 @@ def convert(files: ScanFiles, settings: Preprocessing) -> Converted:
     voxels = np.empty((len(channels), *grid.shape), "<f2")
     for index, (path, _, affine, channel) in enumerate(channels):
         array = resample(Volume(channel.array, affine), grid, channel.background)
-        if (peak := max(array.max(), -array.min())) > _FLOAT16_MAX:
+        if not (peak := np.abs(array).max()) <= _FLOAT16_MAX:
             raise UnusableScan(path, f"values up to {peak:.3g} overflow float16; convert PET to SUV or use --normalise")
         if array.min() == array.max() == np.float32(channel.background):
             low, high = Grid(channel.array.shape, affine).bounds()

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -85,6 +86,9 @@ def _merged(cohorts: dict[str, Cohort]) -> Cohort:
         tables.append(scans.assign(subject=f"{name}/" + scans["subject"], site=site, cohort=scans.get("cohort", name)))
         known = pd.concat([table.head(0) for table in tables])
         merged.excluded += cohort.excluded
+    homes = Counter(subject for cohort in cohorts.values() for subject in set(cohort.scans["subject"]))
+    if shared := sorted(subject for subject, count in homes.items() if count > 1):
+        log.info("IDs in more than one cohort are different people unless --aliases joins them: %s", some(shared))
     merged.scans = scan_table(pd.concat(tables))
     merged.scans.attrs["scoped"] = True
     return merged

@@ -139,7 +139,7 @@ def join_labels(
     """The scans with the table's columns. A visit's value wins over its subject's; conflicting rows give none."""
     key, links = _choose_id(scans, table, path, id_column)
     visit = find_column(table, session_column, path) if session_column else column_named(table, *SESSION_NAMES)
-    own, general = _by_visit(scans, links, table[visit]) if visit else ([()] * len(scans), links)
+    own, general = _by_visit(scans, links, table[visit]) if visit else (Links([()] * len(scans)), links)
     if visit and not _reach(own) + _reach(general):
         raise NeuroclError(
             f"No visit in {path} matches a scan. Its column {visit} has {some(table[visit].unique())}; the sessions "

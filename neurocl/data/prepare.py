@@ -91,7 +91,8 @@ def _check_destination(out: Path) -> None:
     if out.exists() and not out.is_dir():
         raise NeuroclError(f"--out {out} is a file. Name a folder for the store.")
     taken = [name for name in (INDEX, "scans.tsv", "excluded.tsv", "report.html") if (out / name).exists()]
-    if taken and not (out / SHARDS).is_dir() and not _earlier_index(out):
+    indexed = INDEX in taken and (out / INDEX).read_bytes().startswith(b'{"format_version"')
+    if taken and not indexed and not (out / SHARDS).is_dir():
         raise NeuroclError(f"{out} is not a store, and its {taken[0]} would be overwritten. Choose another --out.")
 
 

@@ -5,6 +5,7 @@ import io
 from collections import Counter
 from collections.abc import Iterable
 from importlib.resources import files
+from itertools import islice
 from typing import Any
 
 import jinja2
@@ -135,6 +136,7 @@ def write_report(store: Store, excluded: list[tuple[str, str]]) -> None:
         for row in chosen
     ]
     twins = identical_scans(digests)
+    numbered = ((number, row) for number, rows in enumerate(twins, 1) for row in rows)
     template = files("neurocl.data").joinpath("report.html.jinja").read_text("utf-8")
     page = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(template)
     html = page.render(
@@ -149,7 +151,8 @@ def write_report(store: Store, excluded: list[tuple[str, str]]) -> None:
         excluded_count=len(excluded),
         flagged=[(scans["path"].iloc[row], "; ".join(doubts[row])) for row in list(doubts)[:MAX_LISTED]],
         flagged_count=len(doubts),
-        twins=[scans.iloc[rows[:4]].to_dict("records") for rows in twins[: MAX_LISTED // 4]],
+        twins=[(number, scans.iloc[row]) for number, row in islice(numbered, MAX_LISTED)],
+        twin_rows=sum(map(len, twins)),
         twin_count=len(twins),
         outlier_count=int((scores > OUTLIER_SCORE).sum()),
         outlier_score=OUTLIER_SCORE,

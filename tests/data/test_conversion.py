@@ -175,3 +175,21 @@ def test_a_template_scan_keeps_its_alignment(real_data):
 @pytest.mark.parametrize("settings", [SETTINGS, Preprocessing(shape=None, channels=("pet", "ct"), crop_to="ct")])
 def test_preprocessing_survives_json(settings):
     assert Preprocessing.model_validate_json(settings.model_dump_json()) == settings
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", ["a.nii", "a.mgh"])
+def test_a_damaged_header_gives_finite_voxels_or_a_reason(tmp_path, name):
+    rng, path = np.random.default_rng(0), save(head_image((8, 8, 8), (16, 16, 16)), tmp_path / name)
+    content, outcomes = path.read_bytes(), set()
+    # Where the fields that matter lie in both formats.
+    fields = [*range(124), *range(252, 328)]
+    for _ in range(150):
+        damaged = np.frombuffer(content, np.uint8).copy()
+        damaged[rng.choice(fields, 4)] = rng.choice([0, 1, 63, 127, 128, 255], 4)
+        path.write_bytes(damaged.tobytes())
+        try:
+            outcomes.add(bool(np.isfinite(converted(path)[0]).all()))
+        except UnusableScan:
+            outcomes.add("excluded")
+    assert outcomes == {True, "excluded"}

@@ -17,6 +17,7 @@ from neurocl.data.store import open_store
 from neurocl.data.tables import read_table
 from neurocl.errors import NeuroclError
 from neurocl.storage.claim import claim
+from tests.conftest import ROOT
 from tests.data.scans import noise_cohort, prepare_small, save_noise, write
 
 
@@ -243,3 +244,11 @@ def test_the_command(tmp_path, folder, out):
     assert f"{folder}/s05.nii.gz\ts05" in run(folder, "--dry-run").stdout
     failed = run(tmp_path / "scan", "--out", out)
     assert (failed.returncode, failed.stderr) == (1, f"error: {tmp_path}/scan does not exist. Did you mean scans?\n")
+
+
+def test_the_documented_format_can_be_read_with_numpy_alone(tmp_path, folder, out, monkeypatch):
+    store = prepare_small(folder, out)
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/store-format.md").read_text(), re.DOTALL)[1]
+    monkeypatch.chdir(tmp_path)
+    exec(example, names := {})
+    np.testing.assert_array_equal(names["voxels"], store.voxels(0))

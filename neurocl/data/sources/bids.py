@@ -102,7 +102,7 @@ def _sidecar_reader(root: Path) -> Callable[[_File], dict[str, str]]:
 
     def read(scan: _File) -> dict[str, str]:
         """BIDS inheritance: sidecars apply from the root down, and the nearest wins."""
-        fields, folder = {}, ""
+        fields, folder = dict[str, str](), ""
         for part in scan.name.split("/"):
             for sidecar in sidecars(folder):
                 if sidecar.suffix == scan.suffix and sidecar.entities.items() <= scan.entities.items():
