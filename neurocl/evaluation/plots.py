@@ -22,8 +22,8 @@ from neurocl.evaluation.targets import Target
 
 Panel = Callable[[Axes], None]
 
-COLUMNS = 4
-MAX_CURVE_POINTS = 300
+MAX_COLUMNS = 4
+MAX_CURVE_POINTS = 100
 _BLUE, _GREY = "#1c64d1", "#7d8590"
 _STYLE: Any = {
     "font.size": 9,
@@ -43,11 +43,12 @@ _STYLE: Any = {
 def draw(panels: Sequence[Panel], height: float = 2.6, share_labels: bool = False) -> str | None:
     if not panels:
         return None
-    rows, image = math.ceil(len(panels) / COLUMNS), io.BytesIO()
+    rows, image = math.ceil(len(panels) / MAX_COLUMNS), io.BytesIO()
+    columns = max(math.ceil(len(panels) / rows), 3)
     with mpl.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure((11.5, height * rows), layout="constrained")
-        grid = figure.subplots(rows, COLUMNS, squeeze=False, sharey=share_labels).flatten()
+        grid = figure.subplots(rows, columns, squeeze=False, sharey=share_labels).flatten()
         for panel, axes in zip(panels, grid, strict=False):
             panel(axes)
         for axes in grid[len(panels) :]:
@@ -104,7 +105,10 @@ def embedding(points: np.ndarray, target: Target | None, axes: Axes) -> None:
         colours, points = mpl.colormaps["tab10" if len(target.classes) <= 10 else "tab20"], points[target.usable]
         dots = [axes.scatter(*points[target.y == k].T, color=colours(k), **style) for k in range(len(target.classes))]
         if len(dots) <= 10:
-            axes.legend(dots, [_short(name, 12) for name in target.classes], handletextpad=0)
+            names = [_short(name, 12) for name in target.classes]
+            axes.legend(
+                dots, names, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=3, handletextpad=0, columnspacing=0.5
+            )
     else:
         axes.figure.colorbar(axes.scatter(*points[target.usable].T, c=target.y, **style))
 
@@ -114,8 +118,9 @@ def predicted_against_true(target: Target, predictions: Predictions, axes: Axes)
     predicted, count = predictions.linear[0], len(target.classes)
     axes.set(title=_short(target.name), xlabel="true", ylabel="predicted")
     if not count:
+        ends = [target.y.min(), target.y.max()]
+        axes.plot(ends, ends, color=_GREY, linewidth=0.8, linestyle=":")
         axes.scatter(target.y, predicted, s=10, color=_BLUE, alpha=0.6, linewidths=0)
-        axes.axline((target.y.mean(),) * 2, slope=1, color=_GREY, linewidth=0.8, linestyle=":")
         return
     counts = np.bincount(predicted.argmax(1) * count + target.y, minlength=count**2).reshape(count, count)
     shares, names = counts / counts.sum(0), [_short(name, 10) for name in target.classes]

@@ -84,7 +84,7 @@ def verdict(results: Results) -> dict[str, Any]:
         rest = f", and is no better on {_listed(others)}" if others else ""
         text = f"The encoder beats the controls on {_listed(better)}{rest}."
     if worse := [name for name in others if outcomes[name] == "worse"]:
-        text += f" The best control beats it on {_listed(worse)}."
+        text += f" The best control beats it {'there' if worse == others else 'on ' + _listed(worse)}."
     retrieval = {"better": "better than", "tie": "no better than", "worse": "worse than"}
     text += f" It tells subjects apart {retrieval[headlines(results)[-1].comparison['outcome']]} the best control."
     return {"text": text, "better": better, "no_better": others}
