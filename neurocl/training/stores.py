@@ -17,8 +17,10 @@ def make_synthetic_store(folder: Path) -> Path:
     from neurocl.data.prepare import prepare
     from neurocl.data.synthetic import write_cohort
 
-    manifest = write_cohort(folder / "scans", subjects=160)
-    prepare([manifest], folder / "store", spacing=6.0, shape=(32, 40, 32))
+    # The manifest is written last, so it marks a whole cohort.
+    if not (manifest := folder / "scans" / "manifest.tsv").exists():
+        write_cohort(manifest.parent, subjects=300)
+    prepare([manifest], folder / "store", spacing=8.0, shape=(24, 28, 24))
     return folder / "store"
 
 

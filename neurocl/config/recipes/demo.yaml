@@ -1,9 +1,11 @@
-# A small ResNet on the synthetic cohort, in about two minutes on two cores.
+# A small ResNet on the synthetic cohort, in under two minutes on two cores.
 data: {synthetic: true}
 model: {name: resnet10, width: 16}
-train: {steps: 200, batch_size: 32}
-optim: {name: adamw, lr: 2e-3, weight_decay: 0.01, schedule: cosine, warmup_steps: 10}
-augment: {preset: mild}
+task: {temperature: 0.05}
+train: {steps: 350, batch_size: 32}
+optim: {name: adamw, lr: 8e-4, beta2: 0.95, weight_decay: 0.01, schedule: cosine, warmup_steps: 10}
+# `prepare` has centred the heads, and a run this short has no time to spare for large shifts.
+augment: {preset: mild, affine: {shift_mm: 3}}
 eval: {every_steps: 50}
 checkpoint: {milestone_epochs: null}
 budget: {margin: 10s}
