@@ -14,7 +14,7 @@ from neurocl.data.labels import join_labels
 from neurocl.data.options import Options
 from neurocl.data.sources import bids, decathlon
 from neurocl.data.sources.folder import fits, read_folder
-from neurocl.data.sources.listing import absolute, list_images
+from neurocl.data.sources.listing import absolute, list_files
 from neurocl.data.sources.manifest import read_manifest
 from neurocl.data.sources.masks import match_masks
 from neurocl.data.store import is_store
@@ -42,8 +42,8 @@ def read_source(source: Path, options: Options, channels: Sequence[str] = ()) ->
         )
     if is_store(source):
         raise NeuroclError(f"{source} is a store already. To prepare its scans anew, give {source / 'scans.tsv'}.")
-    names = list_images(source)
-    if not names:
+    listing = list_files(source)
+    if not (names := listing.images):
         hint = " Name a folder inside its derivatives." if (source / "derivatives").is_dir() else ""
         raise NeuroclError(f"{source} holds no scans (.nii, .nii.gz, .hdr/.img, .mgz).{hint}")
     # With several sources, a pattern is for the folders that it fits.
@@ -51,7 +51,7 @@ def read_source(source: Path, options: Options, channels: Sequence[str] = ()) ->
         if decathlon.is_decathlon(names):
             return decathlon.read_decathlon(source, names)
         if bids.is_bids(names):
-            return bids.read_bids(source, names, options, need_subjects)
+            return bids.read_bids(source, listing, options, need_subjects)
         if (len(channels) > 1 or source.name.startswith("imagesT")) and decathlon.has_channel_files(names):
             return decathlon.read_cases(source, names, list(channels), split_files=True)
     return read_folder(source, names, options.pattern, need_subjects)

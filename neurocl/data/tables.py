@@ -38,11 +38,12 @@ def read_table(path: Path) -> pd.DataFrame:
 
 
 def read_columns(path: Path) -> dict[str, list[str]]:
-    if not path.is_file():
-        raise NeuroclError(f"There is no table at {path}.")
-    if path.stat().st_size > MAX_TABLE_BYTES:
-        raise _too_large(path)
-    raw = path.read_bytes()
+    try:
+        if path.stat().st_size > MAX_TABLE_BYTES:
+            raise _too_large(path)
+        raw = path.read_bytes()
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        raise NeuroclError(f"There is no table at {path}.") from None
     if raw.startswith(b"\xd0\xcf\x11\xe0"):
         raise NeuroclError(f"{path} is an old or password-protected Excel file. Save it as .xlsx or CSV.")
     rows, separator = (_sheet_rows(raw, path), "") if raw.startswith(b"PK\x03\x04") else _text_rows(raw, path)

@@ -1,10 +1,7 @@
 """A BIDS dataset, raw or derived."""
 
-# ruff: noqa: PTH123, PTH208 (building a Path costs more than reading a sidecar)
-
 import json
 import logging
-import os
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -18,6 +15,7 @@ from neurocl.config.text import decode_text
 from neurocl.data.cohort import Cohort, scan_table, some
 from neurocl.data.labels import join_labels
 from neurocl.data.options import Options
+from neurocl.data.sources.listing import Listing
 from neurocl.data.tables import column_named, read_columns, read_table
 from neurocl.data.volumes import stem
 from neurocl.errors import NeuroclError, nearest_choice
@@ -83,17 +81,16 @@ def _refuse_versions(files: list[_File], root: Path) -> None:
             raise NeuroclError(f"{root} holds each scan in more than one {key}. Choose one: {choices}.")
 
 
-def _sidecar_reader(root: Path) -> Callable[[_File], dict[str, str]]:
+def _sidecar_reader(root: Path, listing: Listing) -> Callable[[_File], dict[str, str]]:
     @lru_cache(64)
     def sidecars(folder: str) -> list[_File]:
-        listed = os.listdir(f"{root}/{folder}")
-        names = [folder + name for name in listed if name.endswith(".json") and not name.startswith(".")]
+        names = [folder + name for name in listing.sidecars[folder]]
         return sorted(map(_parse, names), key=lambda file: len(file.entities))
 
     @lru_cache(64)
     def scanner_fields(name: str) -> dict[str, str]:
         try:
-            with open(f"{root}/{name}", "rb", buffering=0) as file:
+            with open(f"{root}/{name}", "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs as much as the read)
                 content: dict[str, Any] = dict(json.loads(decode_text(file.read(), root)))
         except (OSError, ValueError, TypeError, NeuroclError):
             log.warning("The sidecar %s is not readable JSON and is ignored.", root / name)
@@ -104,7 +101,7 @@ def _sidecar_reader(root: Path) -> Callable[[_File], dict[str, str]]:
         """BIDS inheritance: sidecars apply from the root down, and the nearest wins."""
         fields, folder = dict[str, str](), ""
         for part in scan.name.split("/"):
-            for sidecar in sidecars(folder):
+            for sidecar in sidecars(folder) if folder in listing.sidecars else ():
                 if sidecar.suffix == scan.suffix and sidecar.entities.items() <= scan.entities.items():
                     fields |= scanner_fields(sidecar.name)
             folder += f"{part}/"
@@ -135,7 +132,8 @@ def _join_tables(scans: pd.DataFrame, root: Path) -> pd.DataFrame:
     return scans
 
 
-def read_bids(root: Path, names: list[str], options: Options, need_subjects: bool) -> Cohort:
+def read_bids(root: Path, listing: Listing, options: Options, need_subjects: bool) -> Cohort:
+    names = listing.images
     everything = [_parse(name) for name in names if _SCAN.match(name)]
     if strays := [name for name in names if not _SCAN.match(name) and stem(name).endswith(f"_{options.suffix}")]:
         log.warning("%d scans lie outside the BIDS layout and are passed over: %s.", len(strays), some(strays, 2))
@@ -145,7 +143,7 @@ def read_bids(root: Path, names: list[str], options: Options, need_subjects: boo
     if need_subjects:
         _refuse_versions(files, root)
     masks = {(f.acquisition, f.space): f.name for f in everything if f.suffix == "mask" and f.desc == "brain"}
-    scanner = _sidecar_reader(root)
+    scanner = _sidecar_reader(root, listing)
     rows = []
     for file in files:
         subject, session, *_ = file.name.split("/")

@@ -1,10 +1,10 @@
 """Listing the image files under a folder, each once."""
 
-# ruff: noqa: PTH112, PTH116 (building a Path costs more than listing a small folder)
-
 import logging
 import os
+from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 from neurocl.data.cohort import some
 from neurocl.data.volumes import EXTENSION, stem
@@ -23,35 +23,48 @@ def absolute(path: Path | str) -> Path:
     return path.resolve() if path.name == ".." else path.parent.resolve() / path.name
 
 
-def list_images(root: Path) -> list[str]:
-    """Sorted paths relative to the root. A .hdr/.img pair is listed as its .hdr."""
-    found, foreign = [], []
+class Listing(NamedTuple):
+    """Paths relative to the root."""
+
+    images: list[str]  # sorted; a .hdr/.img pair is listed as its .hdr
+    sidecars: dict[str, list[str]]  # the names of each folder's JSON files
+
+
+def list_files(root: Path) -> Listing:
+    # Paths are plain text here, because building a Path costs more than listing a small folder.
+    found, foreign, sidecars = [], [], defaultdict(list)
     visited = set()
-    pending, linked = [""], list[str]()
+    pending, linked = [("", os.path.realpath(root))], list[tuple[str, str]]()
     while pending or linked:
         # Links wait until the real folders are done, so a scan that both lead to goes by its real name.
-        folder = (pending or linked).pop()
+        folder, real = (pending or linked).pop()
+        if real in visited:
+            continue
+        visited.add(real)
         try:
-            status = os.stat(f"{root}/{folder}")
-            if (status.st_dev, status.st_ino) in visited:
-                continue
-            visited.add((status.st_dev, status.st_ino))
-            with os.scandir(f"{root}/{folder}") as listing:
-                entries = sorted((entry for entry in listing if not entry.name.startswith(".")), key=lambda e: e.name)
+            with os.scandir(real) as listing:
+                entries = {entry.name: entry for entry in listing if entry.name[0] != "."}
         except OSError as error:
             log.warning("The folder %s is left out: %s.", root / folder, error.strerror)
             continue
-        headers = {stem(entry.name) for entry in entries if ".hdr" in entry.name.lower()}
-        for entry in entries:
-            match = EXTENSION.search(entry.name)
-            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-                if entry.name.lower() not in _SKIPPED_FOLDERS:
-                    (linked if entry.is_symlink() else pending).append(f"{folder}{entry.name}/")
-            elif match and not (match[0].lower().startswith(".img") and stem(entry.name) in headers):
-                found.append(folder + entry.name)
-            elif entry.name.lower().endswith(_OTHER_FORMATS):
-                foreign.append(folder + entry.name)
+        headers = {stem(name) for name in entries if ".hdr" in name.lower()}
+        for name, entry in sorted(entries.items()):
+            # A link that goes in a circle makes `is_dir` raise.
+            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
+                if name.lower() in _SKIPPED_FOLDERS:
+                    continue
+                if entry.is_symlink():
+                    linked.append((f"{folder}{name}/", os.path.realpath(entry)))
+                else:
+                    pending.append((f"{folder}{name}/", entry.path))
+            elif name.endswith(".json"):
+                sidecars[folder].append(name)
+            elif match := EXTENSION.search(name):
+                if not (match[0].lower().startswith(".img") and stem(name) in headers):
+                    found.append(folder + name)
+            elif name.lower().endswith(_OTHER_FORMATS):
+                foreign.append(folder + name)
     if foreign:
         message = "%d files in %s are in formats that are not read (%s). Convert them to NIfTI; dcm2niix does DICOM."
         log.warning(message, len(foreign), root, some(foreign, 2))
-    return sorted(found)
+    return Listing(sorted(found), dict(sidecars))

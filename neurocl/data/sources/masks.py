@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from neurocl.data.sources.listing import absolute, list_images
+from neurocl.data.sources.listing import absolute, list_files
 from neurocl.data.volumes import stem
 from neurocl.errors import NeuroclError
 
@@ -30,7 +30,7 @@ def match_masks(scans: pd.DataFrame, folder: Path) -> list[str]:
         raise NeuroclError(f"--masks {folder} is not a folder.")
     own = set(scans["path"])
     holding = defaultdict(list)
-    for name in list_images(folder):
+    for name in list_files(folder).images:
         words = _words(Path(name).name)
         for start in range(len(words) if f"{folder}/{name}" not in own else 0):
             for end in range(start + 1, len(words) + 1):
