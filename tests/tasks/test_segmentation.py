@@ -1,0 +1,236 @@
+import json
+import shutil
+
+import nibabel as nib
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from monai.losses import DiceCELoss
+
+from neurocl.cli.evaluate import command as evaluate
+from neurocl.cli.predict import command as predict
+from neurocl.config.recipe import read_arguments
+from neurocl.data.prepare import prepare
+from neurocl.data.store import Store
+from neurocl.errors import NeuroclError
+from neurocl.evaluation.segmentation import measure_case
+from neurocl.models.saved import export, open_model
+from neurocl.models.segmenter_inference import Ensemble
+from neurocl.tasks.segmentation import Segmentation, split_rows
+from neurocl.training.resolve import resolve
+from neurocl.training.run import train
+from tests.launching import on_ranks
+from tests.runs import RESNET, VIT, assert_same_update, build_task, final_tensors, history, small_run, train_each
+from tests.segmented import LABELS, write_cases
+
+TINY = {
+    "task.name": "segmentation",
+    "task.patch": [16, 16, 16],
+    "model.name": "dynunet",
+    "model.filters": 8,
+    "model.levels": 3,
+    "model.stem_stride": 2,
+    "train.batch_size": 3,
+    "augment.affine.shift_mm": 2,
+}
+FLIPS = {"augment.preset": "off", "augment.flip.probability": 1}
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("segmentation")
+    return prepare([write_cases(folder / "scans")], folder / "store", spacing=2.0, workers=1)
+
+
+@pytest.fixture(scope="module")
+def run(store):
+    keys = {"train.steps": 100, "optim.name": "adamw", "optim.lr": 1e-2, "optim.schedule": "cosine"}
+    train(small_run(store.path, store.path.parent / "run", TINY, keys))
+    return store.path.parent / "run"
+
+
+def task_with(store, *changes):
+    return build_task(small_run(store.path, "unused", TINY, *changes))
+
+
+def test_a_slot_depends_on_seed_and_step_alone(store):
+    def batch(step, slots, seed=0):
+        task = task_with(store, {"run.seed": seed})
+        loaded = task.augment(task.load(step, slots))
+        return torch.cat([loaded.inputs["volumes"], loaded.targets["classes"][:, None]], 1)
+
+    whole = batch(4, range(3))
+    assert torch.equal(whole[1:], batch(4, range(1, 3)))
+    assert not torch.equal(whole, batch(5, range(3))) and not torch.equal(whole, batch(4, range(3), seed=1))
+
+
+def test_labels_are_warped_with_the_image(store):
+    task = task_with(
+        store, {"augment.affine.degrees": 40, "augment.affine.shift_mm": 8, "augment.gamma.probability": 0}
+    )
+    loaded = task.load(0, range(3))
+    batch = task.augment(loaded)
+    hot = batch.inputs["volumes"][:, 0] > 2.2
+
+    def overlap(classes):
+        return (hot & (classes > 0)).sum() / (hot | (classes > 0)).sum()
+
+    assert overlap(batch.targets["classes"]) > 0.75 > 0.5 > overlap(loaded.targets["classes"])
+
+
+@pytest.mark.parametrize(("pairs", "classes"), [([], [0, 1, 2]), ([[17, 53]], [0, 2, 1])])
+def test_flips_swap_the_paired_labels(store, pairs, classes):
+    plain, flipping = task_with(store, {"augment.preset": "off"}), task_with(store, FLIPS, {"task.swap_labels": pairs})
+    before, after = (task.augment(task.load(0, range(3))).targets["classes"] for task in (plain, flipping))
+    assert torch.equal(after, torch.tensor(classes)[before.flip(1)])
+
+
+def test_flips_are_off_by_default_and_refused_for_unpaired_sides(store):
+    assert task_with(store).settings.augment.flip.probability == 0
+    named = Store(store.path)
+    named.label_names = {17: "Left-Hippocampus", 53: "hippocampus_right"}
+    with pytest.raises(NeuroclError, match=r"17 \(Left-Hippocampus\), 53.*task.swap_labels"):
+        Segmentation(task_with(store, FLIPS).settings, named)
+    Segmentation(task_with(store, FLIPS, {"task.swap_labels": [[17, 53]]}).settings, named)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"task.swap_labels": [[17, 18]]}, r"names \[18\]"),
+        ({"task.swap_labels": [[17, 17]]}, "twice"),
+        ({"task.mirror": True}, "augment.flip.probability"),
+        ({"task.fold": 5}, "task.fold"),
+        ({"model.width": 8}, "model.filters"),
+        ({"model.name": "segresnett"}, "segresnet"),
+    ],
+)
+def test_mistaken_keys_are_refused(store, keys, message):
+    with pytest.raises(NeuroclError, match=message):
+        task_with(store, keys)
+
+
+def test_a_store_without_segmentations_is_refused(small_store):
+    with pytest.raises(NeuroclError, match="`segmentation` column"):
+        split_rows(Store(small_store), None)
+
+
+def test_folds_hold_each_subject_out_once_and_leave_the_test_split_alone(store):
+    changed = Store(store.path)
+    changed.scans.loc[1, "subject"], changed.scans.loc[7, "split"] = "case0", "test"
+    folds = [split_rows(changed, fold) for fold in range(5)]
+    assert sorted(row for _, held_out in folds for row in held_out) == list(range(7))
+    for training, held_out in folds:
+        assert sorted([*training, *held_out]) == list(range(7)) and (0 in held_out) == (1 in held_out)
+    assert [rows.tolist() for rows in split_rows(changed, None)] == [[0, 1, 2, 3, 4], [5, 6]]
+
+
+def test_the_loss_is_that_of_monai(store):
+    logits, classes = torch.randn(3, 3, 4, 4, 4), torch.randint(3, (3, 4, 4, 4))
+    loss = task_with(store).loss(logits, {"classes": classes}, 0)
+    expected = DiceCELoss(include_background=False, to_onehot_y=True, softmax=True)(logits, classes[:, None])
+    torch.testing.assert_close(loss.total / loss.count, expected)
+
+
+@pytest.mark.parametrize("recipe", ["segment-cpu", "segment-petct"])
+def test_the_recipes_build(store, recipe):
+    task = Segmentation(resolve(read_arguments([recipe, f"data.store={store.path}"])), store)
+    assert task.build_model()(torch.zeros(1, 2, 8, 8, 8)).shape == (1, 3, 8, 8, 8)
+
+
+def test_a_perfect_prediction_has_the_measures_of_the_files(store):
+    files = {role: nib.load(path).get_fdata() for role, path in store.source_paths(5).items()}
+    suv = files["pet"][files["segmentation"] > 0]
+    found = measure_case(store, 5, np.stack([store.segmentation(5) == value for value in LABELS]), LABELS)
+    expected = {"suv_mean_true": suv.mean(), "suv_max_true": suv.max(), "tmtv_ml_true": suv.size * 0.015}
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-5)
+    assert found["dice"] > 0.95 and found["lesions_detected"] == 2 and found["grid"] == "source"
+
+
+def test_a_case_whose_files_are_gone_is_measured_in_the_store(store, caplog):
+    moved = Store(store.path)
+    moved.scans["segmentation"] += ".moved"
+    found = measure_case(moved, 5, np.stack([store.segmentation(5) == value for value in LABELS]), LABELS)
+    assert (found["grid"], found["dice"]) == ("store", 1) and "file not found" in caplog.text
+    assert found["tmtv_ml_true"] == pytest.approx(np.count_nonzero(store.segmentation(5)) * 0.008)
+
+
+@pytest.mark.slow
+def test_masks_from_raw_files_have_their_grid_and_the_dice_of_the_table(store, run, tmp_path):
+    export(open_model(run), tmp_path / "model")
+    predict(tmp_path / "model", store.path.parent / "scans/cases.csv", tmp_path / "masks")
+    evaluate(tmp_path / "model", store.path, tmp_path / "report")
+    table = pd.read_csv(tmp_path / "report/cases.csv")
+    assert table["subject"].tolist() == ["case5", "case6", "case7"]
+    for row, case in zip((5, 6, 7), table.itertuples(), strict=True):
+        mask, truth = (
+            nib.load(tmp_path / f"masks/{case.case}.nii.gz"),
+            nib.load(store.source_paths(row)["segmentation"]),
+        )
+        np.testing.assert_allclose(mask.affine, truth.affine, atol=1e-4)
+        assert mask.shape == truth.shape and np.unique(mask.dataobj).tolist() == LABELS
+        given, wanted = mask.get_fdata() == 53, truth.get_fdata() == 53
+        assert case.dice_53 == pytest.approx(2 * (given & wanted).sum() / (given.sum() + wanted.sum()), abs=1e-5)
+        assert case.dice > 0.75 and (tmp_path / f"report/overlays/{case.case}.png").is_file()
+    summary = json.loads((tmp_path / "report/results.json").read_text())["summary"]
+    assert summary["val"]["dice"]["mean"] == pytest.approx(table["dice"].mean(), abs=1e-5)
+    assert history(run)[-1]["val_dice"] == pytest.approx(table["dice"].mean(), abs=0.05)
+    evaluate(run, store.path, tmp_path / "all", include_seen=True)
+    assert pd.read_csv(tmp_path / "all/cases.csv")["seen"].tolist() == [True] * 5 + [False] * 3
+
+
+@pytest.mark.slow
+def test_an_ensemble_averages_models_that_agree_on_their_labels(store, run, tmp_path):
+    train(small_run(store.path, tmp_path / "fold", TINY, {"task.fold": 1, "model.name": "unet", "train.steps": 1}))
+    members = [open_model(run), open_model(tmp_path / "fold")]
+    first, second, both = (
+        Ensemble(chosen, torch.device("cpu")).probabilities(store.voxels(5), "case5")
+        for chosen in (members[:1], members[1:], members)
+    )
+    np.testing.assert_allclose(both, (first + second) / 2, atol=1e-6)
+    export(members[1], tmp_path / "other")
+    card = json.loads((tmp_path / "other/config.json").read_text())
+    card["segmenter"]["values"] = [0, 1, 2]
+    (tmp_path / "other/config.json").write_text(json.dumps(card))
+    with pytest.raises(NeuroclError, match=r"labels: \[0, 1, 2\] against \[0, 17, 53\]"):
+        predict(run, store.path, tmp_path / "masks", ensemble=[tmp_path / "other"])
+    with pytest.raises(NeuroclError, match=r"predicts the labels \[0, 1, 2\]"):
+        train(small_run(store.path, tmp_path / "next", TINY, {"model.init_from": str(tmp_path / "other")}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("encoder", [RESNET, VIT], ids=["resnet", "vit"])
+def test_the_cpu_recipe_puts_a_decoder_on_a_pretrained_encoder(small_store, store, tmp_path, encoder):
+    parent, scans = tmp_path / "parent", shutil.copytree(store.path.parent / "scans", tmp_path / "scans")
+    train(small_run(small_store, parent, encoder, {"train.steps": 1, "task.validation_batches": 1}))
+    table = pd.read_csv(scans / "cases.csv").drop(columns="path_ct").rename(columns={"path_pet": "path"})
+    table.to_csv(scans / "one.csv", index=False)
+    single = prepare([scans / "one.csv"], tmp_path / "single", spacing=3.0, workers=1)
+    words = ["segment-cpu", f"model.init_from={parent}", "train.steps=1", "task.patch=[16,16,16]", "optim.lr=1e-9"]
+    train(read_arguments([*words, f"data.store={single.path}", f"run.dir={tmp_path / 'run'}"]))
+    before, after = (open_model(path).encoder().state_dict() for path in (parent, tmp_path / "run"))
+    for weights in (before, after):
+        weights.pop("tokens.positions", None)
+    torch.testing.assert_close(after, before, rtol=0, atol=1e-7)
+    predict(tmp_path / "run", scans / "case0/pet.nii.gz", tmp_path / "masks")
+    assert nib.load(tmp_path / "masks/pet.nii.gz").shape == (14, 22, 12)
+    with pytest.raises(NeuroclError, match="do not fit the model"):
+        train(read_arguments([*words, f"data.store={store.path}", f"run.dir={tmp_path / 'two_channels'}"]))
+
+
+@pytest.mark.slow
+def test_two_ranks_train_and_validate_as_one_does(store, run, tmp_path):
+    # Three validation cases fall unevenly on two ranks, and the one of fold 4 leaves a rank without any.
+    start = {"model.init_from": str(run), "optim.lr": 0.01}
+    changes = {"scratch": {}, "trained": start, "fold": start | {"task.fold": 4}}
+    one, two = (
+        {name: small_run(store.path, tmp_path / ranks / name, TINY, change) for name, change in changes.items()}
+        for ranks in ("one", "two")
+    )
+    assert train_each(one) == {} and on_ranks(train_each, two) == [{}, {}]
+    assert_same_update(two["scratch"], one["scratch"]["run.dir"], rel=1e-3)
+    for name, cases in (("trained", 3), ("fold", 1)):
+        alone, shared = (history(keys[name]["run.dir"])[-1] for keys in (one, two))
+        assert shared == pytest.approx(alone, abs=1e-6) and shared["val_cases"] == cases and shared["val_dice"] > 0.5
+        torch.testing.assert_close(*(final_tensors(keys[name]["run.dir"]) for keys in (one, two)))
