@@ -88,6 +88,7 @@ class ZeroBackend(Backend):
         return getattr(self._sharded, name)
 
     def optimizer_state(self) -> NamedTensors:
+        self._link_state()
         shard_state = self.optimizer.state.get(self._partitions()[0], {})
         for name, parameter in self._named.items():
             for key, value in shard_state.items():
@@ -115,9 +116,12 @@ class ZeroBackend(Backend):
         for partition in self._partitions():
             value = example if key == "step" else torch.zeros_like(partition)
             self.optimizer.state[partition][key] = state_on_device(key, value, partition, self.optimizer.defaults)
+        self._link_state()
+
+    def _link_state(self) -> None:
+        """DeepSpeed ties the state to its parameters only once, when just the first parameter group has any."""
         if self._stage < 3:
-            self._sharded._hp_optimizer_states_linked = False
-            self._sharded._lazy_init_hp_params_optimizer_state()
+            self._sharded._relink_hp_params_optimizer_state()
 
     def close(self) -> None:
         self._wrapped.destroy()
