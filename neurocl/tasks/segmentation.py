@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +16,7 @@ from torch.nn import functional
 
 from neurocl.augment.apply import augment_with_labels
 from neurocl.augment.draw import draw_view
-from neurocl.augment.settings import AugmentSettings
+from neurocl.augment.settings import AugmentSettings, Transform
 from neurocl.config.settings import BelowOne, Probability, Settings, TaskSettings
 from neurocl.data.native import mask_path, native_labels, write_native_mask
 from neurocl.data.patches import Patches
@@ -34,11 +33,13 @@ from neurocl.models.inference import best_device
 from neurocl.models.saved import SavedModel, load_weights, open_model
 from neurocl.models.segmenter import NETWORKS, SegmenterSettings
 from neurocl.models.segmenter_inference import Ensemble, SegmenterCard, segmenter_card
+from neurocl.tasks.segmentation_sides import sided_pairs
 
 log = logging.getLogger(__name__)
 
 FOLDS = 5
 _MOST_LOGGED_LABELS = 8
+_SCANS_FOR_SIDES = 16
 
 
 class SegmentationOptions(TaskSettings):
@@ -109,6 +110,9 @@ class Segmentation(Task):
             **task.model_dump(include={"patch", "overlap", "mirror", "swap_labels"}),
         )
         self._check_labels()
+        self._augment = settings.augment
+        if settings.augment.flip.probability:
+            self._avoid_confusing_flips()
         self._patches = Patches(store, task.patch, task.lesion_probability)
         # Without cross-entropy, only the background's Dice can punish a false lesion in an empty patch.
         self._dice = DiceLoss(include_background=task.loss == "dice", to_onehot_y=True, softmax=True, reduction="none")
@@ -119,16 +123,18 @@ class Segmentation(Task):
             raise NeuroclError(f"Every segmentation in {self.store.path} is empty, so there is nothing to learn.")
         if unknown := swapped - set(values):
             raise NeuroclError(f"task.swap_labels names {sorted(unknown)}, and the store's labels are {values[1:]}.")
-        sided = [
-            f"{value} ({name})"
-            for value, name in self.store.label_names.items()
-            if value in set(values) - swapped and {"left", "right"} & set(re.findall("[a-z]+", name.lower()))
-        ]
-        if sided and self.settings.augment.flip.probability:
-            raise NeuroclError(
-                f"Flips would put these labels on the wrong side: {', '.join(sided)}. Pair them in task.swap_labels, "
-                "or set augment.flip.probability=0 and task.mirror=false."
+
+    def _avoid_confusing_flips(self) -> None:
+        swapped = {value for pair in self.settings.task.swap_labels for value in pair}
+        rows = self.train_rows[:: math.ceil(len(self.train_rows) / _SCANS_FOR_SIDES)]
+        if pairs := [pair for pair in sided_pairs(map(self.store.segmentation, rows)) if not swapped & set(pair)]:
+            log.warning(
+                "Flips and task.mirror are switched off, because the labels %d and %d look like left and right. "
+                "To flip, give such pairs in task.swap_labels.",
+                *pairs[0],
             )
+            self._augment = self._augment.model_copy(update={"flip": Transform()})
+            self.segmenter.mirror = False
 
     def build_model(self) -> nn.Module:
         return self.segmenter.build()
@@ -150,7 +156,7 @@ class Segmentation(Task):
         for slot, row in zip(slots, rows, strict=True):
             voxels, labels = self._patches.draw(row, random_for(seed, Stream.TASK, step, slot))
             rng, spacing = random_for(seed, Stream.VIEW, step, slot), self.store.preprocessing.spacing
-            draw = draw_view(settings.augment, rng, settings.task.patch, spacing, int(rng.integers(1 << 30)))
+            draw = draw_view(self._augment, rng, settings.task.patch, spacing, int(rng.integers(1 << 30)))
             indices = np.searchsorted(self.segmenter.values, labels)
             if "matrix" in draw and np.linalg.det(draw["matrix"][:, :3]) < 0:
                 indices = np.take(self.segmenter.mirrored_classes(), indices)

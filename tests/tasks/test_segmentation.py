@@ -18,6 +18,7 @@ from neurocl.evaluation.segmentation import measure_case
 from neurocl.models.saved import export, open_model
 from neurocl.models.segmenter_inference import Ensemble
 from neurocl.tasks.segmentation import Segmentation, split_rows
+from neurocl.tasks.segmentation_sides import sided_pairs
 from neurocl.training.resolve import resolve
 from neurocl.training.run import train
 from tests.launching import on_ranks
@@ -79,20 +80,29 @@ def test_labels_are_warped_with_the_image(store):
     assert overlap(batch.targets["classes"]) > 0.75 > 0.5 > overlap(loaded.targets["classes"])
 
 
-@pytest.mark.parametrize(("pairs", "classes"), [([], [0, 1, 2]), ([[17, 53]], [0, 2, 1])])
-def test_flips_swap_the_paired_labels(store, pairs, classes):
-    plain, flipping = task_with(store, {"augment.preset": "off"}), task_with(store, FLIPS, {"task.swap_labels": pairs})
-    before, after = (task.augment(task.load(0, range(3))).targets["classes"] for task in (plain, flipping))
-    assert torch.equal(after, torch.tensor(classes)[before.flip(1)])
+def first_classes(task):
+    return task.augment(task.load(0, range(3))).targets["classes"]
 
 
-def test_flips_are_off_by_default_and_refused_for_unpaired_sides(store):
+def test_flips_swap_the_paired_labels(store):
+    before = first_classes(task_with(store, {"augment.preset": "off"}))
+    after = first_classes(task_with(store, FLIPS, {"task.swap_labels": [[17, 53]]}))
+    assert torch.equal(after, torch.tensor([0, 2, 1])[before.flip(1)])
+
+
+def test_flips_are_off_by_default_and_for_unpaired_sides(store, caplog):
     assert task_with(store).settings.augment.flip.probability == 0
-    named = Store(store.path)
-    named.label_names = {17: "Left-Hippocampus", 53: "hippocampus_right"}
-    with pytest.raises(NeuroclError, match=r"17 \(Left-Hippocampus\), 53.*task.swap_labels"):
-        Segmentation(task_with(store, FLIPS).settings, named)
-    Segmentation(task_with(store, FLIPS, {"task.swap_labels": [[17, 53]]}).settings, named)
+    task = task_with(store, FLIPS, {"task.mirror": True})
+    assert "17 and 53 look like left and right" in caplog.text and not task.card()["segmenter"]["mirror"]
+    assert torch.equal(first_classes(task), first_classes(task_with(store, {"augment.preset": "off"})))
+
+
+def test_only_labels_that_keep_their_sides_are_a_pair():
+    labels = np.zeros((12, 12, 4), np.uint8)
+    # 2 and 1 lie side by side, 3 is in front of them, and 4 lies beside 3 but is far smaller.
+    labels[:4, :3], labels[8:, :3], labels[3:7, 9:], labels[11, 10, 0] = 2, 1, 3, 4
+    assert sided_pairs([labels, labels, np.zeros_like(labels)]) == [(2, 1)]
+    assert sided_pairs([labels, labels[::-1]]) == []
 
 
 @pytest.mark.parametrize(

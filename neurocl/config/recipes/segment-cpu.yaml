@@ -1,5 +1,5 @@
 # Under ten CPU-minutes on small volumes, such as the Decathlon's hippocampus prepared with --spacing 1.
-# It flips left and right: for labels that name a side, set task.swap_labels.
+# Its flips are switched off for labels that look like left and right, unless task.swap_labels pairs them.
 task: {name: segmentation, patch: [32, 48, 32], mirror: true}
 model: {filters: 24, levels: 3, stem_stride: 2}
 train: {steps: 2000, batch_size: 2}
