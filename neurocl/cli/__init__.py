@@ -1,5 +1,6 @@
 """The command line. Each command is the function `command` of the module with its name."""
 
+import io
 import logging
 import os
 import sys
@@ -44,6 +45,9 @@ class _Messages(logging.Handler):
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Batch jobs often run in an ASCII locale, and IDs or paths need not be ASCII.
+        sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("neurocl")
     log.handlers, log.propagate = [_Messages()], False
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
