@@ -76,7 +76,7 @@ def _notes(counts: Mapping[str, int], include_seen: bool, eligible_scans: int) -
         f"A sample of {{scans:,}} of {eligible_scans:,} scans is used, at most {MAX_SCANS_PER_SUBJECT} of a subject.": (
             counts["scans"] < eligible_scans
         ),
-        "With {subjects} subjects only large differences can show.": counts["subjects"] < 100,
+        "With {subjects} subjects, small differences cannot show.": counts["subjects"] < 100,
     }
     return [note.format(**counts) for note, applies in notes.items() if applies]
 

@@ -49,7 +49,7 @@ def number(value: float, metric: str, sign: str = "") -> str:
     if metric in ("top1", "top5"):
         return f"{value:{sign}.1%}"
     if metric == "mae":
-        return f"{value:{sign}.3g}" if abs(value) < 999 else f"{value:{sign},.0f}"
+        return format(value, sign + (".2g" if abs(value) < 0.1 else ".2f" if abs(value) < 100 else ",.0f"))
     return f"{value:{sign}.3f}"
 
 
