@@ -20,7 +20,7 @@ from neurocl.data.store import Store
 from neurocl.distributed.ranks import gather_lists, share
 from neurocl.engine.task import Batch, Loss
 from neurocl.errors import NeuroclError
-from neurocl.models.inference import read_volumes, run_on_scans
+from neurocl.models.inference import best_device, read_volumes, run_on_scans
 from neurocl.models.predictor import Predictor
 from neurocl.models.saved import SavedModel, load_weights
 from neurocl.tasks.encoder_task import EncoderTask, EncoderTaskSettings
@@ -136,11 +136,18 @@ class Supervised(EncoderTask):
     def build_model(self) -> nn.Module:
         return Predictor(self.build_encoder(), self.labels.outputs, self.settings.task.freeze_encoder)
 
-    def initialise(self, model: nn.Module, saved: SavedModel) -> None:
+    def initialise(self, model: Any, saved: SavedModel) -> None:
         super().initialise(model, saved)
         before = saved.card.get("labels", {})
         if (before.get("target"), before.get("classes")) == (self.labels.target, self.labels.classes):
-            load_weights(model.get_submodule("head"), saved.weights("head."), saved.path)
+            rest = {name: value for name, value in saved.weights().items() if not name.startswith("encoder.")}
+            load_weights(model, rest, saved.path, absent=model.encoder.state_dict(prefix="encoder."))
+        elif self.settings.task.freeze_encoder:
+            # The same 64 or so training views on every rank.
+            device, slots = best_device(), range(min(self.settings.train.batch_size, 4))
+            batches = (self.load(step, slots).map(lambda tensor: tensor.to(device)) for step in range(16))
+            model.to(device).train().standardise(self.augment(batch).inputs["volumes"] for batch in batches)
+            model.cpu()
         if seen := len(set(map(self.store.digest, self._validation_rows)) & set(saved.card["seen"]["scans"])):
             log.warning("%s was trained on %d of the validation scans, which may flatter it.", saved.path, seen)
 

@@ -12,6 +12,7 @@ from neurocl.data.prepare import prepare
 from neurocl.data.store import open_store
 from neurocl.errors import NeuroclError
 from neurocl.models.saved import open_model
+from neurocl.tasks.supervised import Supervised
 from neurocl.tasks.supervised_labels import find_classes, keep_fraction
 from neurocl.training.run import train
 from tests.runs import RESNET, build_task, final_tensors, history, initial_model, small_run
@@ -191,6 +192,15 @@ def test_a_frozen_encoder_keeps_its_weights_and_statistics(small_store, pretrain
     assert {name.split("/")[0] for name in final_tensors(tmp_path, "optimizer")} == {"head.weight", "head.bias"}
 
 
+def test_a_frozen_encoders_features_are_standardised(small_store, pretrained, tmp_path):
+    finetune(small_store, tmp_path, pretrained, "task.freeze_encoder=true", "augment.preset=off")
+    model, store = Supervised.trained_model(open_model(tmp_path)).eval(), open_store(small_store)
+    model.head = torch.nn.Identity()
+    features = model(torch.stack([store[row] for row in store.rows("train")]))
+    assert features.mean(0).norm() < 0.5 * features.std(0).norm()
+    assert 0.6 < features.std(0).norm() / 128**0.5 < 1.2
+
+
 def test_the_head_carries_over_for_the_same_label_only(small_store, pretrained, tmp_path):
     first = finetune(small_store, tmp_path / "first", pretrained, "optim.lr=0.1")["head.weight"]
     same = finetune(small_store, tmp_path / "same", tmp_path / "first", "optim.lr=1e-9")
@@ -220,7 +230,8 @@ def test_layer_decay_scales_each_layers_step_and_only_matrices_decay(keys):
         "encoder.norm": 1,
         "head": 1,
     }
-    for name, step in plain.items():
+    for name in dict(initial_model(cases[0]).named_parameters()):
+        step = plain[name]
         scale = next(scale for prefix, scale in scales.items() if name.startswith(prefix))
         torch.testing.assert_close(layered[name], scale * step, rtol=1e-4, atol=2e-7)
         is_matrix = name.endswith("weight") and "norm" not in name
