@@ -19,11 +19,14 @@ class PromptLoss(NamedTuple):
     chosen_iou: Tensor
 
 
-def best_candidate_loss(logits: Tensor, predicted_iou: Tensor, masks: Tensor, labelled: Tensor) -> PromptLoss:
+def best_candidate_loss(
+    logits: Tensor, predicted_iou: Tensor, masks: Tensor, labelled: Tensor, all_ious: bool = False
+) -> PromptLoss:
     """The lowest `20 focal + Dice` among the candidates, plus the squared error of that candidate's predicted IoU.
 
     `logits [B, K, 3, h, w]` are resized to `masks [B, 3, H, W]`; `predicted_iou` is `[B, K]`.
     Only the slices in `labelled [B, 3]` count, and each view needs one.
+    With `all_ious`, the squared error is the mean over all candidates.
     """
     resized = functional.interpolate(logits.flatten(1, 2), masks.shape[2:], mode="bilinear")
     logits = resized.unflatten(1, logits.shape[1:3])
@@ -37,5 +40,6 @@ def best_candidate_loss(logits: Tensor, predicted_iou: Tensor, masks: Tensor, la
 
     mask_loss, best = (FOCAL_WEIGHT * focal + dice).min(1)
     views = torch.arange(len(logits), device=logits.device)
-    iou_loss = (predicted_iou - iou)[views, best].square()
+    errors = (predicted_iou - iou).square()
+    iou_loss = errors.mean(1) if all_ious else errors[views, best]
     return PromptLoss(mask_loss + iou_loss, iou[views, best], iou[views, predicted_iou.argmax(1)])

@@ -1,4 +1,4 @@
-"""Slide-SAM (Quan et al.): a pretrained SAM that takes three adjacent slices and gives a mask for each."""
+"""The Slide-SAM method: a pretrained SAM that takes three adjacent slices and gives a mask for each."""
 
 from collections.abc import Mapping
 from copy import deepcopy

@@ -44,6 +44,7 @@ class PromptableOptions(TaskSettings):
     )
     point_probability: Probability = 0.5
     box_jitter: Annotated[float, Field(ge=0, lt=0.5)] = 0.1
+    iou_loss: Literal["best", "all"] = "best"
     validation_scans: PositiveInt | None = None
 
 
@@ -190,7 +191,8 @@ class Promptable(Task):
         return batch
 
     def loss(self, outputs: tuple[Tensor, Tensor], targets: dict[str, Tensor], step: int) -> Loss:
-        loss, best_iou, chosen_iou = best_candidate_loss(*outputs, targets["masks"], targets["labelled"])
+        all_ious = self.settings.task.iou_loss == "all"
+        loss, best_iou, chosen_iou = best_candidate_loss(*outputs, targets["masks"], targets["labelled"], all_ious)
         return Loss(loss.sum(), self.settings.train.batch_size, {"iou": chosen_iou.sum(), "best_iou": best_iou.sum()})
 
     def _from_one_box(self, model: nn.Module, row: int, structure: Structure, device: torch.device) -> dict[str, float]:

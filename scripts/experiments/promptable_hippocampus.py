@@ -29,11 +29,10 @@ KEYS = [
     "task.planes=[sagittal]",
     "task.point_probability=0",
     "task.validation_scans=13",
-    "train.steps=110",
+    "train.steps=100",
     "train.batch_size=4",
     "train.chunk_size=4",
-    "optim.lr=5e-4",
-    "optim.warmup_steps=5",
+    "optim.warmup_steps=20",
 ]
 
 

@@ -27,12 +27,13 @@ def by_hand(logits, masks, labelled):
 
 def test_matches_a_float64_loop():
     logits, predicted, masks, labelled = case()
-    result = best_candidate_loss(logits, predicted, masks, labelled)
+    result, with_all = (best_candidate_loss(logits, predicted, masks, labelled, all_ious) for all_ious in (False, True))
     for view in range(4):
         scores = [by_hand(candidate, masks[view], labelled[view]) for candidate in logits[view]]
         loss, iou = min(scores)
-        error = predicted[view, scores.index((loss, iou))].item() - iou
-        assert result.loss[view].item() == pytest.approx(loss + error**2, rel=1e-5)
+        errors = [(guess - true) ** 2 for guess, (_, true) in zip(predicted[view].tolist(), scores, strict=True)]
+        assert result.loss[view].item() == pytest.approx(loss + errors[scores.index((loss, iou))], rel=1e-5)
+        assert with_all.loss[view].item() == pytest.approx(loss + sum(errors) / 3, rel=1e-5)
         assert result.best_iou[view].item() == pytest.approx(iou)
         assert result.chosen_iou[view].item() == pytest.approx(scores[predicted[view].argmax()][1])
 
