@@ -103,7 +103,7 @@ class Promptable(Task):
         if unknown := sorted(set(task.labels) - set(stored)):
             raise NeuroclError(f"task.labels has {unknown}, and the labels of {store.path} are {stored}.")
         values = sorted(set(task.labels or stored))
-        groups = [tuple(values)] if task.merge_labels else [(value,) for value in values]
+        groups: list[tuple[int, ...]] = [tuple(values)] if task.merge_labels else [(value,) for value in values]
         axes = [PLANES.index(plane) for plane in task.planes]
         found = gather_lists([find_structures(store, rows[index], groups, axes) for index in share(len(rows))])
         if empty := [store.scans["path"].iloc[row] for row, held in zip(rows, found, strict=True) if not held]:

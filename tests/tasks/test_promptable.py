@@ -182,17 +182,14 @@ def test_init_from_carries_over_to_another_image_size(keys, run):
     assert runs.relative_error(runs.final_tensors(smaller["run.dir"]), runs.final_tensors(run)) < 1e-7
 
 
-def test_an_export_predicts_as_its_run(folder, keys, tmp_path):
-    # A few full steps would only teach a random model to mark nothing.
-    train(keys("brief", {"train.steps": 1, "optim.lr": 1e-4}))
-    run = folder / "brief"
+def test_an_export_rebuilds_the_model_of_its_run(folder, run, tmp_path):
     export(open_model(run), tmp_path / "export")
     card = json.loads((tmp_path / "export" / "config.json").read_text())
     assert card["sam"]["sha256"] == bytes(runs.final_tensors(run)["base_digest"].tolist()).hex()
-    for name, model in (("a", run), ("b", tmp_path / "export")):
-        predict(model, folder / "scan4.nii", tmp_path / name, box=(4, 18, 3, 9, 25, 3))
-    first, second = (nib.load(tmp_path / name / "scan4.nii").get_fdata() for name in "ab")
-    assert first.any() and (first == second).all()
+    from_export, from_run = (load_slide_sam(open_model(path)).state_dict() for path in (tmp_path / "export", run))
+    torch.testing.assert_close(from_export, from_run, rtol=0, atol=0)
+    predict(tmp_path / "export", folder / "scan4.nii", tmp_path, box=(4, 18, 3, 9, 25, 3))
+    assert nib.load(tmp_path / "scan4.nii").shape == (32, 30, 12)
 
 
 @pytest.mark.parametrize(
