@@ -84,7 +84,8 @@ def relative_error(actual, expected, start=None):
 def assert_same_history(run, reference, rel=1e-5):
     for line, expected in zip(history(run), history(reference), strict=True):
         # A small gradient's norm is a difference of large terms, so its rounding is coarser than the loss's.
-        assert line.pop("grad_norm", 0) == pytest.approx(expected.pop("grad_norm", 0), rel=10 * rel), line
+        norm, expected_norm = (own.pop("grad_norm", None) or 0 for own in (line, expected))
+        assert norm == pytest.approx(expected_norm, rel=10 * rel), line
         assert line == pytest.approx(expected, rel=rel, abs=1e-6), (line, expected)
 
 
