@@ -1,7 +1,9 @@
-"""The pretrained SAM: found without the network, identified by a hash, and fitted to another input size."""
+"""The pretrained SAM: found or fetched, identified by a hash, and fitted to another input size."""
 
 import hashlib
 import json
+import logging
+import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,32 +15,48 @@ from torch.nn import functional
 
 from neurocl.errors import NeuroclError
 
+log = logging.getLogger(__name__)
+
 
 def _not_here(name: str, cause: str) -> NeuroclError:
     return NeuroclError(
-        f"model.name={name} {cause}, and neurocl downloads nothing by itself. For a hub name, run "
+        f"model.name={name} {cause}. For a hub name, run "
         f"`hf download {name} config.json model.safetensors` where there is a network, such as the login node, "
         "with the same HF_HOME. A folder needs those two files."
     )
+
+
+def _cached_or_fetched(name: str) -> Path:
+    from huggingface_hub import constants, snapshot_download, try_to_load_from_cache
+
+    absent = "is neither a model's folder nor in the Hugging Face cache"
+    try:
+        cached: list[Any] = [try_to_load_from_cache(name, file) for file in ("config.json", "model.safetensors")]
+    except ValueError:
+        raise _not_here(name, absent) from None
+    if all(isinstance(path, str) for path in cached):
+        return Path(cached[0]).parent
+    # Compute nodes seldom have a network, and waiting for one would spend the allocation.
+    if "SLURM_JOB_ID" in os.environ or constants.HF_HUB_OFFLINE:
+        raise _not_here(name, f"{absent}, and nothing is downloaded inside a Slurm job or with HF_HUB_OFFLINE")
+    log.info("Downloading %s from huggingface.co.", name)
+    try:
+        return Path(snapshot_download(name, allow_patterns=["config.json", "model.safetensors"]))
+    except Exception as error:
+        raise _not_here(name, f"{absent}, and could not be downloaded ({type(error).__name__})") from None
 
 
 def find_sam(name: str) -> Path:
     """The folder `name`, or else the folder of that model in the Hugging Face cache."""
     if missing := [package for package in ("transformers", "peft") if find_spec(package) is None]:
         raise NeuroclError(f"Promptable models need {' and '.join(missing)}. Install neurocl with its `sam` extra.")
-    from huggingface_hub import try_to_load_from_cache
-
-    config: Any = Path(name).expanduser() / "config.json"
-    if not config.is_file():
-        try:
-            config = try_to_load_from_cache(name, "config.json")
-        except ValueError:
-            config = None
-        if not isinstance(config, str):
-            raise _not_here(name, "is neither a model's folder nor in the Hugging Face cache")
-    folder = Path(config).parent
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        folder = _cached_or_fetched(name)
+    if not (config := folder / "config.json").is_file():
+        raise _not_here(name, "has no config.json")
     try:
-        kind = json.loads(Path(config).read_bytes()).get("model_type")
+        kind = json.loads(config.read_bytes()).get("model_type")
     except (ValueError, AttributeError):
         kind = None
     if kind != "sam":

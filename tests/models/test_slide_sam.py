@@ -115,9 +115,17 @@ def test_a_cached_model_loads_without_a_connection(sam, hub_cache):
 
 
 @pytest.mark.parametrize("name", ["lab/absent", "/no/such/folder"])
-def test_a_missing_model_says_how_to_fetch_it(hub_cache, name):
+def test_in_a_job_a_missing_model_says_how_to_fetch_it(hub_cache, name, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
     with pytest.raises(NeuroclError, match=rf"hf download {name} config.json model.safetensors.*login node"):
         build(name)
+
+
+def test_outside_a_job_a_missing_model_is_fetched(sam, hub_cache, monkeypatch):
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: {"lab/tiny": sam}[name])
+    assert slide_sam_base.find_sam("lab/tiny") == sam
 
 
 def test_a_missing_extra_is_named(sam, monkeypatch):
