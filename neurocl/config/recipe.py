@@ -9,7 +9,7 @@ import yaml
 
 from neurocl.config.flags import split_flags
 from neurocl.config.section import flatten
-from neurocl.config.settings import ALTERNATIVES
+from neurocl.config.settings import ALTERNATIVES, FAMILY_KEYS
 from neurocl.config.shipped import shipped
 from neurocl.config.text import decode_text
 from neurocl.errors import NeuroclError, nearest_choice
@@ -17,6 +17,7 @@ from neurocl.errors import NeuroclError, nearest_choice
 log = logging.getLogger(__name__)
 
 MAX_BYTES = 1 << 20
+_OF_ONE_FAMILY = {f"model.{key}" for keys in (["width"], *FAMILY_KEYS.values()) for key in keys}
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -44,11 +45,19 @@ def _parse_yaml(text: str, source: object) -> Any:
         raise NeuroclError(f"{source} is not YAML text: {error}") from None
 
 
+def _is_vit(name: object) -> bool:
+    return str(name).lower().startswith("vit")
+
+
 def override(keys: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     changes = {
         key: None if isinstance(value, str) and value.lower() in ("", "~", "null", "none") else value
         for key, value in changes.items()
     }
+    names = [source.get("model.name") for source in (keys, changes)]
+    if all(names) and _is_vit(names[0]) != _is_vit(names[1]):
+        # A ResNet's width or stem says nothing about a ViT, nor the reverse.
+        keys = {key: value for key, value in keys.items() if key not in _OF_ONE_FAMILY}
     merged = {**keys, **changes}
     for pair in ALTERNATIVES:
         given = [key for key in pair if changes.get(key) is not None]

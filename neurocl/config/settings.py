@@ -18,6 +18,8 @@ ALTERNATIVES = (
     ("optim.warmup_steps", "optim.warmup_epochs"),
     ("eval.every_steps", "eval.every_epochs"),
 )
+# The `model.` keys that only one family of encoders has.
+FAMILY_KEYS = {"resnet": ("norm", "stem", "regions"), "vit": ("patch_size", "depth", "skip_background", "drop_path")}
 
 
 class DataSettings(Section):

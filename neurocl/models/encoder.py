@@ -8,11 +8,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from neurocl.config.settings import BelowOne, ModelSettings
+from neurocl.config.settings import FAMILY_KEYS, BelowOne, ModelSettings
 
 NAMES = ("resnet10", "resnet18", "resnet34", "resnet50", "vit-tiny", "vit-small", "vit-base", "vit-large")
 _SPELLINGS = {re.sub("-", "", name): name for name in NAMES} | {f"vit{name[4]}": name for name in NAMES[4:]}
-_ONLY_FOR = {"resnet": ("norm", "stem", "regions"), "vit": ("patch_size", "depth", "skip_background", "drop_path")}
 
 # The keys that decide what the weights mean. A model that starts from saved weights takes them from there.
 ARCHITECTURE = ("name", "width", "norm", "stem", "regions", "patch_size", "depth", "skip_background")
@@ -38,7 +37,7 @@ class EncoderSettings(ModelSettings):
 
     @model_validator(mode="after")
     def _check_family(self) -> Self:
-        for family, keys in _ONLY_FOR.items():
+        for family, keys in FAMILY_KEYS.items():
             for key in keys:
                 if not self.name.startswith(family) and getattr(self, key) != type(self).model_fields[key].default:
                     raise ValueError(f"model.{key} applies to a {family}, not to model.name={self.name}")

@@ -22,6 +22,7 @@ from neurocl.engine.loop import Loop
 from neurocl.engine.rules import choose_rule
 from neurocl.engine.state import Saver, restore
 from neurocl.engine.task import Task
+from neurocl.errors import NeuroclError
 from neurocl.hooks.console import Console
 from neurocl.hooks.health import Health
 from neurocl.hooks.pausing import Signals, StopFile, TimeBudget
@@ -47,6 +48,8 @@ from neurocl.training.resume import (
 from neurocl.training.stores import open_run_store
 
 log = logging.getLogger(__name__)
+
+_CONFIG_HEADER = "# Written by neurocl at the start of each job.\n"
 
 
 def _model(task: Task, checkpoint: Checkpoint | None, parent: SavedModel | None) -> nn.Module:
@@ -86,7 +89,7 @@ def _hooks(task: Task, parameters: int, parent: SavedModel | None) -> list[Hook]
 
 def _write_start(settings: Settings, checkpoint: Checkpoint | None, parent: SavedModel | None) -> None:
     run = settings.run.dir
-    write_text(run / "config.yaml", yaml.safe_dump(nest(settings.flat()), sort_keys=False))
+    write_text(run / "config.yaml", _CONFIG_HEADER + yaml.safe_dump(nest(settings.flat()), sort_keys=False))
     rewind_history(run, checkpoint)
     if parent:
         write_text(run / "metrics_before.jsonl", "".join(json.dumps(line) + "\n" for line in parent.history))
@@ -105,6 +108,10 @@ def build_loop(keys: Mapping[str, Any], stack: ExitStack, extra_hooks: Sequence[
     placement, run = place(settings), settings.run.dir
 
     def take_folder() -> Checkpoint | None:
+        config = run / "config.yaml"
+        is_run = (run / "checkpoints").exists() or not config.exists() or config.read_text().startswith(_CONFIG_HEADER)
+        if not is_run:
+            raise NeuroclError(f"The run would overwrite {config}, which is not a run's. Choose another run.dir.")
         run.mkdir(parents=True, exist_ok=True)
         stack.enter_context(claim(run))
         return newest_whole_checkpoint(run)

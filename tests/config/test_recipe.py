@@ -116,3 +116,9 @@ def test_single_script_flags(monkeypatch, caplog):
     assert {key: keys[key] for key in expected} == expected
     assert "--batch_size 6 -> train.batch_size=24" in caplog.text
     assert "--old_total_batch_size has no effect" in caplog.text
+
+
+def test_another_family_of_encoder_drops_the_recipes_shape():
+    vit, resnet = (settings_of("pretrain-cpu", "data.store=S", f"model.name={name}") for name in ("vit-s", "resnet18"))
+    assert (vit.model.name, vit.model.width, vit.model.regions) == ("vit-small", None, None)
+    assert (resnet.model.width, resnet.model.stem) == (16, "light")

@@ -141,3 +141,10 @@ def test_threads_follow_the_allocation_and_not_the_node(monkeypatch):
         join_ranks(zero=False)
     assert allowed_cores() == 2
     set_threads.assert_called_with(2)
+
+
+def test_a_recipe_of_the_user_in_the_run_folder_is_not_overwritten(small_store, tmp_path):
+    (tmp_path / "config.yaml").write_text("base: demo\n")
+    with pytest.raises(NeuroclError, match="would overwrite"):
+        train(small_run(small_store, tmp_path))
+    assert (tmp_path / "config.yaml").read_text() == "base: demo\n"
