@@ -1,3 +1,4 @@
+import os
 from typing import Annotated
 
 import typer
@@ -30,8 +31,9 @@ def command(
     words, options = split_words(context.args)
     ranks = ranks_per_node or max(gpus_per_node, 1)
     allocation = Allocation(parse_limit(time), nodes, gpus_per_node, ranks, max_jobs, options)
-    keys = read_arguments(words)
+    # Copied now, because importing torch points its caches at this node's folders.
+    keys, variables = read_arguments(words), dict(os.environ)
 
     from neurocl.training.submission import submit
 
-    print(submit(keys, allocation, dry_run))
+    print(submit(keys, allocation, variables, dry_run))

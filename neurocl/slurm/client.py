@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
 
 from neurocl.errors import NeuroclError
@@ -21,11 +22,13 @@ def ask(*command: str) -> str:
     return answer.stdout.strip() if answer.returncode == 0 else ""
 
 
-def queue(run: Path, script: Path, *arguments: str, options: tuple[str, ...] = ()) -> str:
+def queue(
+    run: Path, script: Path, *arguments: str, options: tuple[str, ...] = (), variables: Mapping[str, str] = os.environ
+) -> str:
     """Submit a script for this run, and return the job's ID."""
     # Submitted from inside a job, the new one would inherit that job's memory, restart count and end time.
     environment = {
-        name: value for name, value in os.environ.items() if name.startswith(_NOT_OF_A_JOB) or name[:6] != "SLURM_"
+        name: value for name, value in variables.items() if name.startswith(_NOT_OF_A_JOB) or name[:6] != "SLURM_"
     }
     try:
         command = ["sbatch", "--parsable", *options, str(script), *arguments]

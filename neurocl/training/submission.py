@@ -67,8 +67,8 @@ def _has_work(keys: Mapping[str, Any], allocation: Allocation) -> bool:
     return not starting_progress(task, checkpoint).finished
 
 
-def submit(keys: Mapping[str, Any], allocation: Allocation, dry_run: bool = False) -> str:
-    """What to tell the user: the script itself for a dry run."""
+def submit(keys: Mapping[str, Any], allocation: Allocation, variables: Mapping[str, str], dry_run: bool) -> str:
+    """What to tell the user: the script itself for a dry run. `variables` are the job's environment."""
     run = resolve_alone(keys).run.dir.absolute()
     script, has_work = write_script({**keys, "run.dir": run}, allocation), _has_work(keys, allocation)
     if dry_run:
@@ -79,4 +79,5 @@ def submit(keys: Mapping[str, Any], allocation: Allocation, dry_run: bool = Fals
         raise NeuroclError(f"{run} is taken: {holder}. Wait for it, cancel it, or choose another run.dir.")
     run.mkdir(parents=True, exist_ok=True)
     write_text(run / "job.sbatch", script)
-    return f"Submitted job {queue(run, run / 'job.sbatch')}. Its log and checkpoints go to {run}."
+    job = queue(run, run / "job.sbatch", variables=variables)
+    return f"Submitted job {job}. Its log and checkpoints go to {run}."

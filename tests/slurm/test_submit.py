@@ -15,6 +15,7 @@ from neurocl.config.section import nest
 from neurocl.slurm.options import Allocation
 from neurocl.slurm.script import write_script
 from neurocl.storage.claim import claim
+from neurocl.training import submission
 from neurocl.training.run import train
 from tests.runs import PauseAt, small_run
 
@@ -99,6 +100,16 @@ def test_a_run_is_not_queued_twice(submit, command):
     assert "Submitted job 41" in submit()
     command("squeue", "echo 'PENDING|2:00:00|Priority'")
     assert "is taken: job 41 is pending (Priority)" in submit()
+
+
+def test_the_job_inherits_only_what_the_user_set(submit, command, tmp_path, monkeypatch):
+    command("sbatch", "env > inherited; echo 41")
+    for name in ("USERS_OWN", "SLURM_CONF", "SLURM_MEM_PER_NODE"):
+        monkeypatch.setenv(name, "1")
+    monkeypatch.setattr(submission, "_check_fit", lambda *_: monkeypatch.setenv("SET_BY_A_LIBRARY", "1"))
+    submit()
+    names = {line.partition("=")[0] for line in (tmp_path / "inherited").read_text().splitlines()}
+    assert {"USERS_OWN", "SLURM_CONF"} <= names and not names & {"SLURM_MEM_PER_NODE", "SET_BY_A_LIBRARY"}
 
 
 def test_a_refusal_by_sbatch_is_shown(submit, command):
