@@ -4,7 +4,7 @@ import logging
 import math
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -56,7 +56,7 @@ class SupervisedSettings(EncoderTaskSettings):
 
 
 class Supervised(EncoderTask):
-    Settings: Any = SupervisedSettings
+    Settings: ClassVar[type[EncoderTaskSettings]] = SupervisedSettings
     result = "best"
 
     def __init__(self, settings: Any, store: Store) -> None:
@@ -120,7 +120,7 @@ class Supervised(EncoderTask):
         self._class_weights = np.array(weights, float)
         self._constant = torch.tensor(np.log(self._soft_targets(counts[None] / counts.sum())[0] + 1e-9)).float()
         higher = ["accuracy", "auc", "f1", "precision", "recall"] + [f"top{task.top_k}"] * (task.top_k < len(classes))
-        self.metrics = {"val_loss": "min"} | dict.fromkeys((f"val_{name}" for name in higher), "max")
+        self.metrics = {f"val_{name}": "min" if name == "loss" else "max" for name in ("loss", *higher)}
 
     def _soft_targets(self, shares: np.ndarray) -> np.ndarray:
         """Smoothed and weighted `[N, classes]`. As in torch, the loss is divided by the batch's mean weight."""
