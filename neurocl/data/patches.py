@@ -17,7 +17,7 @@ def cut(array: np.ndarray, centre: Sequence[int], shape: Sequence[int]) -> np.nd
         start, gap = max(min(middle - side // 2, size - side), 0), max(side - size, 0)
         window.append(slice(start, start + side))
         padding.append((gap // 2, gap - gap // 2))
-    return np.pad(array[(..., *window)], padding)
+    return np.pad(array[..., window[0], window[1], window[2]], padding)
 
 
 class Patches:

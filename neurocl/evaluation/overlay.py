@@ -12,15 +12,11 @@ _VIEWS = ("sagittal (A right)", "coronal (R right)", "axial (R right)", "project
 
 
 def _focus(truth: np.ndarray, predicted: np.ndarray) -> list[int]:
-    """A voxel on the fullest slices of the truth; failing that, of the prediction."""
+    """Along each axis the fullest slice of the truth; failing that, of the prediction."""
     mask = truth > 0 if truth.any() else predicted > 0
     if not mask.any():
         return [size // 2 for size in mask.shape]
-    focus = []
-    for _ in range(3):
-        focus.append(int(mask.reshape(len(mask), -1).sum(1).argmax()))
-        mask = mask[focus[-1]]
-    return focus
+    return [int(mask.sum(others).argmax()) for others in ((1, 2), (0, 2), (0, 1))]
 
 
 def _planes(volume: np.ndarray, focus: Sequence[int], projected: np.ndarray) -> list[np.ndarray]:

@@ -15,12 +15,12 @@ SHRUNK = {
     "task.loss": "dice_ce",
     "model.stem_stride": "2",
     "model.levels": "3",
-    "train.steps": "400",
+    "train.steps": "300",
     "train.batch_size": "2",
     "train.chunk_size": "2",
     "optim.lr": "3e-3",
     "optim.warmup_steps": "20",
-    "eval.every_steps": "200",
+    "eval.every_steps": "150",
 }
 
 
