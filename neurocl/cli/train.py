@@ -1,3 +1,6 @@
+import atexit
+import gc
+
 import typer
 
 # Keys and the single-script flags are read by neurocl.config.
@@ -12,6 +15,8 @@ def command(context: typer.Context) -> None:
     """
     from neurocl.config.process import catching_signals
 
+    # The exit comes out of budget.margin, and Python would spend it collecting the libraries' objects.
+    atexit.register(gc.freeze)
     # First, because a signal may come during the seconds that the imports take.
     with catching_signals():
         from neurocl.config.recipe import read_arguments
