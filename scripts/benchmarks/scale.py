@@ -1,0 +1,133 @@
+"""Memory and scale. Each function runs in a process, or a launch, of its own."""
+
+import gc
+import json
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import workloads as w
+from ours import start_loop
+from timing import peak_bytes, seconds, spread
+
+from neurocl.distributed.gather import gather_with_grad
+from neurocl.distributed.ranks import gather_lists, rank, share, world_size
+from neurocl.engine.backend.launch import join_ranks, leave_ranks
+from neurocl.losses import eps_sup_info_nce, sup_con
+from neurocl.storage.atomic import sync
+
+VIT_B = w.Workload("ixi_4mm", "vit-base", 2, 2)
+
+
+def matmul_rate(precision: str) -> float:
+    """Floating-point operations per second on large square matrices."""
+    device = join_ranks(zero=False)
+    side = 8192 if device.type == "cuda" else 2048
+    matrix = torch.randn(side, side, device=device, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
+    return 2 * side**3 / min(seconds(lambda: matrix @ matrix) for _ in range(5))
+
+
+def vit_operations(work: w.Workload, folder: Path) -> float:
+    """Matrix operations per view, forward and backward, on the patches that have tissue; filler is not counted."""
+    loop = start_loop(work, folder, "fp32")
+    encoder, (batch, _) = loop.backend.model.encoder, next(loop.rule.feed.chunks(0))
+    with torch.no_grad():
+        tokens = encoder.tokens(batch.inputs["volumes"], True)[1].sum(1).float()
+    width = encoder.out_features
+    blocks = len(encoder.blocks) * (12 * width**2 * tokens + 2 * width * tokens**2)
+    return float((6 * blocks + 4 * encoder.tokens.project.weight.numel() * tokens).mean())
+
+
+def cached_step(folder: Path, precision: str, views: int, steps: int) -> dict:
+    work = replace(w.VIT_2MM, views_per_subject=views // w.VIT_2MM.subjects)
+    loop = start_loop(work, folder, precision, {"train.chunk_size": 16})
+    # So that the optimizer's state is there from the first step, as it is in all later ones.
+    for parameter in loop.backend.parameters:
+        parameter.grad = torch.zeros_like(parameter)
+    loop.backend.end_update(apply=True)
+    return {"seconds_per_view": spread([seconds(loop.step) / views for _ in range(steps)]), "peak_bytes": peak_bytes()}
+
+
+def loop_overhead(folder: Path, precision: str) -> dict:
+    """The loop against its model and optimizer driven by hand, in turn, on the same batches."""
+    work = w.STEPS["small"]
+    loop = start_loop(work, folder, precision)
+    task, backend = loop.task, loop.backend
+
+    def bare(step: int) -> None:
+        batch = task.augment(task.load(step, range(work.views)).map(lambda tensor: tensor.to(backend.device)))
+        with torch.autocast(backend.device.type, torch.bfloat16, enabled=precision == "bf16"):
+            z = backend.model(**batch.inputs)
+        sup_con(z, batch.targets["labels"]).backward()
+        torch.nn.utils.clip_grad_norm_(backend.parameters, 1.0)
+        backend.optimizer.step()
+        backend.optimizer.zero_grad()
+
+    ratios = [seconds(loop.step) / seconds(lambda step=step: bare(step)) for step in range(22)]
+    return spread([ratio - 1 for ratio in ratios[2:]])
+
+
+def checkpoint_time(folder: Path, precision: str) -> dict:
+    loop = start_loop(VIT_B, folder, precision)
+    saves, writes, plain = [], [], folder / "plain"
+    loop.step()
+    for _ in range(3):
+        loop.progress.step += 1
+        made = []
+        saves.append(seconds(lambda made=made: made.append(loop.saver.save(loop.progress, loop.hooks))))
+        content = b"".join(path.read_bytes() for path in made[0].path.iterdir())
+        writes.append(seconds(lambda content=content: (plain.write_bytes(content), sync(plain))))
+        made[0].remove()
+        plain.unlink()
+    return {"bytes": len(content), "save_seconds": spread(saves), "plain_write_seconds": spread(writes)}
+
+
+def _live_tensor_bytes() -> int:
+    gc.collect()
+    tensors = [found for found in gc.get_objects() if type(found) in (torch.Tensor, torch.nn.Parameter)]
+    tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
+    storages = (tensor.untyped_storage() for tensor in tensors if not tensor.is_meta)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def state_bytes(folder: Path, precision: str, stage: str) -> dict:
+    """Every tensor alive between a backward pass and its update, once AdamW's moments exist."""
+    loop = start_loop(VIT_B, folder, precision, {"train.zero": None if stage == "0" else stage})
+    loop.step()
+    loop.rule.gradients(1)
+    count = sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in loop.backend.parameters)
+    sharded = (0, 8, 12, 16)[int(stage)]
+    theory = count * (16 - sharded + sharded / world_size())
+    return {"parameters": count, "measured": max(gather_lists([_live_tensor_bytes()])), "theory": theory}
+
+
+def step_rate(folder: Path, precision: str) -> dict:
+    """Views per second of the same global batch, however many ranks share it."""
+    work = replace(w.VIT_2MM, views_per_subject=4)
+    loop = start_loop(work, folder, precision)
+    return spread([work.views / seconds(loop.step) for _ in range(4)][1:])
+
+
+def large_loss(folder: Path, precision: str) -> dict:
+    """Gather, loss and backward at 8,192 views."""
+    device, mine = join_ranks(zero=False), share(8192)
+    z, labels = torch.randn(len(mine), 128, device=device, requires_grad=True), torch.arange(8192, device=device) // 2
+    anchors, before = slice(mine.start, mine.stop), peak_bytes()
+    times = [
+        seconds(lambda: eps_sup_info_nce(gather_with_grad(z), labels, anchors=anchors).backward()) for _ in range(3)
+    ]
+    return {"ranks": world_size(), "seconds": spread(times), "extra_peak_bytes": peak_bytes() - before}
+
+
+if __name__ == "__main__":
+    out, root, precision_name, *calls = sys.argv[1:]
+    if not torch.cuda.is_available():
+        # A rank's helper threads must not borrow a core that two ranks would not have.
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[int(os.environ.get("LOCAL_RANK", 0)) % len(cores)]})
+    results = {call: globals()[call.split(":")[0]](Path(root), precision_name, *call.split(":")[1:]) for call in calls}
+    if rank() == 0:
+        Path(out).write_text(json.dumps(results))
+    leave_ranks()

@@ -1,0 +1,66 @@
+"""What is timed, stated once for neurocl and its peers."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+# The six transforms, all always on.
+DEGREES, SHIFT_MM, SCALE = 10.0, 10.0, 0.1
+BIAS, GAMMA, BLUR_MM, NOISE = 0.3, (0.7, 1.5), (0.5, 2.5), 0.05
+
+
+@dataclass(frozen=True)
+class Workload:
+    store: str
+    model: str
+    subjects: int
+    views_per_subject: int
+    width: int | None = None
+    skip_background: bool = False
+    rounds: int = 3
+
+    @property
+    def views(self) -> int:
+        return self.subjects * self.views_per_subject
+
+    def keys(self, folder: Path, run: str, precision: str) -> dict[str, object]:
+        """The same work as a neurocl run."""
+        transforms = ("flip", "affine", "bias_field", "gamma", "blur", "noise")
+        return {f"augment.{name}.probability": 1 for name in transforms} | {
+            "augment.affine.degrees": DEGREES,
+            "augment.affine.shift_mm": SHIFT_MM,
+            "augment.affine.scale": SCALE,
+            "augment.bias_field.strength": BIAS,
+            "augment.gamma.range": GAMMA,
+            "augment.blur.sigma_mm": BLUR_MM,
+            "augment.noise.std": NOISE,
+            "data.store": folder / self.store,
+            "run.dir": folder / "runs" / run,
+            "model.name": self.model,
+            "model.width": self.width,
+            "model.skip_background": self.skip_background,
+            "task.loss": "sup_con",
+            "task.train_fraction": 1,
+            "sampler.scans_as_subjects": True,
+            "sampler.views_per_subject": self.views_per_subject,
+            "train.batch_size": self.views,
+            "train.steps": 10_000,
+            "train.precision": precision,
+            "optim.name": "adamw",
+        }
+
+
+# name: (folder of the data, spacing, shape)
+STORES = {
+    "ixi_4mm": ("ixi_2mm/t1", 4.0, (48, 56, 48)),
+    "stripped_2mm": ("mslesseg_mni_1mm", 2.0, (91, 109, 91)),
+    "stripped_1mm": ("mslesseg_mni_1mm", 1.0, (182, 218, 182)),
+}
+
+AUGMENT = Workload("stripped_2mm", "vit-tiny", 2, 2, rounds=5)
+VIT_2MM = Workload("stripped_2mm", "vit-small", 4, 2, skip_background=True)
+STEPS = {
+    "small": Workload("ixi_4mm", "resnet10", 16, 2, width=16, rounds=7),
+    "resnet": Workload("stripped_2mm", "resnet18", 2, 2),
+    "vit_2mm": VIT_2MM,
+    "vit_1mm": replace(VIT_2MM, store="stripped_1mm", subjects=2),
+}
