@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from neurocl.augment.draw import Draw
+from neurocl.augment.noise import standard_noise
 from neurocl.augment.separable import along, smooth_field, sobel
 from neurocl.augment.warp import resample, sampling_grid
 from neurocl.augment.window import WHOLE, Window, after_filter, foreground_window
@@ -75,8 +76,7 @@ def _apply_together(
         if "sobel" in draw:
             view.copy_(sobel(view))
         if "noise" in draw:
-            generator = torch.Generator(view.device).manual_seed(draw["noise_seed"])
-            view.add_(torch.randn(view.shape, generator=generator, device=view.device), alpha=draw["noise"])
+            view.add_(standard_noise(view, draw["noise_seed"]), alpha=draw["noise"])
     if "holes" in drawn:
         _cut_holes(views, drawn["holes"])
     return views if foreground is None else views.mul_(foreground), labels

@@ -56,7 +56,7 @@ STORES = {
     "stripped_1mm": ("mslesseg_mni_1mm", 1.0, (182, 218, 182)),
 }
 
-AUGMENT = Workload("stripped_2mm", "vit-tiny", 2, 2, rounds=5)
+AUGMENT = Workload("stripped_2mm", "vit-tiny", 2, 2, rounds=11)
 VIT_2MM = Workload("stripped_2mm", "vit-small", 4, 2, skip_background=True)
 STEPS = {
     "small": Workload("ixi_4mm", "resnet10", 16, 2, width=16, rounds=7),

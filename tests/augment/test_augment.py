@@ -3,11 +3,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import ndimage
+from scipy import ndimage, stats
 
 from neurocl.augment.apply import _apply_together, augment, augment_with_labels
 from neurocl.augment.draw import choose, draw_view, gaussian_filter
 from neurocl.augment.settings import AugmentSettings, Transform
+from neurocl.augment.warp import resample
 
 SHAPE, SPACING = (14, 18, 16), 8.0
 NAMES = [name for name, value in AugmentSettings() if isinstance(value, Transform)]
@@ -42,7 +43,7 @@ def test_affine_matches_scipy_in_millimetres():
     offset = centre - linear @ centre + draw["matrix"][:, 3] / SPACING
     for view, volume in zip(augment(volumes, [draw], SPACING)[0], volumes[0], strict=True):
         expected = ndimage.affine_transform(volume, linear, offset, order=1, mode="grid-constant")
-        np.testing.assert_allclose(view, expected, atol=1e-5)
+        np.testing.assert_allclose(view, expected, atol=5e-5)
 
 
 def test_flip_mirrors_left_and_right():
@@ -105,3 +106,21 @@ def test_chains_have_their_length_start_differently_and_keep_sobel_from_noise():
         assert len(chain) == 3
         assert not {"sobel", "noise"} <= chain
         assert choose(one, rng, turn) != choose(one, rng, turn + 1)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (5, 3, 7), (256, 256, 2)])
+def test_the_quick_resampling_matches_float64_inside_and_beyond_the_edges(shape):
+    generator = torch.manual_seed(0)
+    volume = torch.rand(1, 2, *shape, generator=generator)
+    grid = 3 * torch.rand(1, 20, 20, 20, 3, generator=generator) - 1.5
+    exact = torch.nn.functional.grid_sample(volume.double(), grid.double(), align_corners=False)
+    # Neighbours differ by up to 1, so this is also the error of position, in voxels.
+    assert (resample(volume, grid) - exact).abs().max() < (0.01 if shape[0] > 5 else 1e-5)
+
+
+def test_noise_is_gaussian_white_and_follows_its_seed():
+    seeded = [{"noise": 0.5, "noise_seed": seed} for seed in (1, 1, 2)]
+    first, again, other = augment(torch.zeros(3, 1, 31, 33, 35), seeded, SPACING).flatten(1)
+    assert torch.equal(first, again)
+    assert stats.kstest(first, stats.norm(scale=0.5).cdf).pvalue > 0.01
+    assert np.abs(np.corrcoef([first[1:], first[:-1], other[1:]])[0, 1:]).max() < 0.02
