@@ -37,7 +37,7 @@ def _to_full_size(views: Tensor, window: Window, shape: torch.Size) -> Tensor:
     if views.shape[2:] == shape:
         return views
     full = views.new_zeros(*views.shape[:2], *shape)
-    full[..., *window] = views
+    full[:, :, window[0], window[1], window[2]] = views
     return full
 
 
@@ -49,7 +49,7 @@ def _apply_together(
     # Finding the window would make a GPU wait for the host, and labels may lie where the image is 0.
     crop = len(draws) == 1 and source.device.type == "cpu" and labels is None
     window = foreground_window(source[0].numpy(), draws[0], spacing) if crop else WHOLE
-    views = source[..., *window]
+    views = source[:, :, window[0], window[1], window[2]]
     if "matrix" in drawn:
         grid = sampling_grid(drawn["matrix"], drawn.get("elastic"), shape, spacing, window)
         views = resample(source, grid)

@@ -35,7 +35,8 @@ class _TextLoader(yaml.BaseLoader):
 
 def _parse_yaml(text: str, source: object) -> Any:
     try:
-        return yaml.load(text, _TextLoader)
+        # Text pasted from a web page has no-break spaces, which YAML takes for letters.
+        return yaml.load(text.replace("\xa0", " "), _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise NeuroclError(

@@ -110,7 +110,8 @@ def embedding(points: np.ndarray, target: Target | None, axes: Axes) -> None:
                 dots, names, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=3, handletextpad=0, columnspacing=0.5
             )
     else:
-        axes.figure.colorbar(axes.scatter(*points[target.usable].T, c=target.y, **style))
+        x, y = points[target.usable].T
+        axes.figure.colorbar(axes.scatter(x, y, c=target.y, **style))
 
 
 def predicted_against_true(target: Target, predictions: Predictions, axes: Axes) -> None:
@@ -128,4 +129,5 @@ def predicted_against_true(target: Target, predictions: Predictions, axes: Axes)
     axes.set_xticks(range(count), names, rotation=90 * (count > 3))
     axes.set_yticks(range(count), names)
     for (row, column), value in np.ndenumerate(counts if count <= 8 else []):
-        axes.text(column, row, value, ha="center", va="center", color="white" if shares[row, column] > 0.6 else "black")
+        colour = "white" if shares[row, column] > 0.6 else "black"
+        axes.text(column, row, str(value), ha="center", va="center", color=colour)

@@ -56,10 +56,11 @@ def write_report(path: Path, results: summary.Results, exhibits: Exhibits) -> No
     components = principal_components(*standardise(exhibits.features, exhibits.features[:1]))[0]
     points, targets = np.pad(components[:, :2], ((0, 0), (0, 1)))[:, :2], exhibits.targets
     lines = summary.headlines(results)
+    colourings: list[Target | None] = [*targets] if targets else [None]
     pictures = {
         "comparisons": plots.draw([partial(plots.comparison, line) for line in lines], 2.0, share_labels=True),
         "curves": plots.draw(plots.training_curves(exhibits.history)),
-        "embedding": plots.draw([partial(plots.embedding, points, target) for target in [*targets] or [None]]),
+        "embedding": plots.draw([partial(plots.embedding, points, target) for target in colourings]),
         "predictions": plots.draw(
             [partial(plots.predicted_against_true, target, exhibits.predictions[target.name]) for target in targets]
         ),

@@ -27,7 +27,7 @@ class Muon(torch.optim.AdamW):
     """Groups marked `hidden` take Muon steps, scaled to the size of AdamW's so that one rate serves both."""
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         groups = self.param_groups
         self.param_groups = [group for group in groups if not group["hidden"]]
         try:

@@ -85,7 +85,8 @@ class Benchmark:
 
     def note(self, key: str, figures: object) -> None:
         self.results["details"][key] = figures
-        print(key, json.dumps(json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.4g}"))))
+        rounded = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.4g}"))
+        print(key, json.dumps(rounded), flush=True)
 
     def launch(self, ranks: int, *calls: str) -> dict:
         out = self.folder / "launch.json"

@@ -37,6 +37,7 @@ def test_shipped_recipes_resolve_and_their_saved_config_reads_back(recipe, tmp_p
         *(CLEAN.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252")),
         *(CLEAN.replace("\n", end).encode() for end in ("\r\n", "\r", "\n\n")),
         CLEAN.upper().encode(),
+        CLEAN.replace(" ", "\xa0").encode(),
     ],
 )
 def test_recipes_as_editors_save_them(content, tmp_path):

@@ -82,7 +82,7 @@ def join_ranks(zero: bool) -> torch.device:
     state = PartialState(cpu=on_cpu, timeout=timedelta(hours=1))
     if state.num_processes != int(os.environ.get("WORLD_SIZE", "1")):
         raise NeuroclError(
-            f"{os.environ['WORLD_SIZE']} ranks were launched, but {state.num_processes} joined. Use `accelerate launch`."
+            f"{os.environ['WORLD_SIZE']} ranks started, but {state.num_processes} joined. Use `accelerate launch`."
         )
     return torch.device("cpu") if on_cpu else torch.device("cuda", torch.cuda.current_device())
 
