@@ -5,6 +5,7 @@ import math
 import torch
 from monai.networks.nets import ResNet
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from neurocl.models.batch_norm import GlobalBatchNorm
@@ -29,6 +30,26 @@ def replace_norms(network: nn.Module, norm: str) -> None:
                 setattr(parent, name, GlobalBatchNorm(width) if norm == "batch" else nn.GroupNorm(groups, width))
 
 
+class StemConvolution(nn.Module):
+    """A strided 3D convolution without bias. A CPU runs one with few input channels faster as a 2D one."""
+
+    def __init__(self, weight: nn.Parameter) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, volumes: Tensor) -> Tensor:
+        side = self.weight.shape[2]
+        if volumes.device.type != "cpu":
+            return functional.conv3d(volumes, self.weight, stride=2, padding=side // 2)
+        # Each slice takes its neighbours as channels. The result is channels-last, which later layers keep: that is
+        # faster on a CPU too, whereas CUDA's GroupNorm has no such kernel and would copy back and forth.
+        slabs = functional.pad(volumes, (0, 0, 0, 0, side // 2, side // 2)).unfold(2, side, 2)
+        slices = slabs.movedim(1, 4).flatten(4).flatten(0, 1).movedim(3, 1)
+        slices = slices.contiguous(memory_format=torch.channels_last)
+        maps = functional.conv2d(slices, self.weight.flatten(1, 2), stride=2, padding=side // 2)
+        return maps.unflatten(0, (len(volumes), -1)).transpose(1, 2)
+
+
 class ResNet3d(Encoder):
     def __init__(self, settings: EncoderSettings, channels: int) -> None:
         super().__init__()
@@ -38,7 +59,9 @@ class ResNet3d(Encoder):
         net = ResNet(block, depths, widths, 3, channels, 5 if light else 7, conv1_t_stride=2, feed_forward=False)
         replace_norms(net, settings.norm)
         # The light stem pools first, so that norm and activation touch an eighth of the voxels.
-        self.stem = nn.Sequential(net.conv1, *([net.maxpool] if light else []), net.bn1, net.act)
+        self.stem = nn.Sequential(
+            StemConvolution(net.conv1.weight), *([net.maxpool] if light else []), net.bn1, net.act
+        )
         self.pool = nn.Identity() if light else net.maxpool
         self.stages = nn.ModuleList([net.layer1, net.layer2, net.layer3, net.layer4])
         self.dropout = nn.Dropout(settings.dropout)
@@ -55,9 +78,6 @@ class ResNet3d(Encoder):
         return checkpoint(part, x, use_reentrant=False) if self.recompute and torch.is_grad_enabled() else part(x)
 
     def feature_maps(self, volumes: Tensor) -> list[Tensor]:
-        if volumes.device.type == "cpu":
-            # Measured faster on a CPU. CUDA's GroupNorm has no such kernel and would copy back and forth.
-            volumes = torch.empty_like(volumes, memory_format=torch.channels_last_3d).copy_(volumes)
         maps = [self._run(self.stem, volumes)]
         x = self.pool(maps[0])
         for stage in self.stages:
@@ -70,6 +90,6 @@ class ResNet3d(Encoder):
         features = maps[-1].mean((2, 3, 4))
         if self.regions:
             # All regions together weigh as much as one pooled map, so distances still follow the deep features.
-            regional = nn.functional.adaptive_avg_pool3d(maps[0], self.regions).flatten(1) / self.regions**1.5
+            regional = functional.adaptive_avg_pool3d(maps[0], self.regions).flatten(1) / self.regions**1.5
             features = torch.cat([features, regional], dim=1)
         return self.dropout(features)

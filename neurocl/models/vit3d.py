@@ -63,6 +63,19 @@ class PatchTokens(nn.Module):
         return torch.cat([self.class_token.expand(len(tokens), 1, -1), tokens], dim=1), real
 
 
+class SkippingBlock(Block):
+    """timm's block, which can also hide filler from attention and spare it the MLP."""
+
+    def forward(self, x: Tensor, real: Tensor | None = None, places: Tensor | None = None) -> Tensor:
+        """`real [B, T]` masks the tokens that are not filler, and `places` lists them."""
+        if real is None or places is None:
+            return super().forward(x)
+        x = x + self.drop_path1(self.attn(self.norm1(x), real[:, None, None]))
+        tokens = x.flatten(0, 1)
+        change = self.mlp(self.norm2(tokens.index_select(0, places)))
+        return x + self.drop_path2(change.new_zeros(tokens.shape).index_copy_(0, places, change).view_as(x))
+
+
 class ViT3d(Encoder):
     def __init__(self, settings: EncoderSettings, channels: int, shape: Sequence[int]) -> None:
         super().__init__()
@@ -72,7 +85,7 @@ class ViT3d(Encoder):
         self.tokens = PatchTokens(channels, shape, settings.patch_size, width)
         heads = max(width // HEAD_WIDTH, 1)
         self.blocks = nn.ModuleList(
-            Block(width, heads, qkv_bias=True, proj_drop=settings.dropout, drop_path=rate)
+            SkippingBlock(width, heads, qkv_bias=True, proj_drop=settings.dropout, drop_path=rate)
             for rate in (settings.drop_path * index / max(depth - 1, 1) for index in range(depth))
         )
         self.norm = nn.LayerNorm(width)
@@ -93,10 +106,10 @@ class ViT3d(Encoder):
         return {**weights, "tokens.positions": positions}
 
     def _through_blocks(self, x: Tensor, real: Tensor | None) -> Iterator[Tensor]:
-        mask = None if real is None else real[:, None, None]
+        places = None if real is None else real.flatten().nonzero()[:, 0]
         for block in self.blocks:
             recompute = self.recompute and torch.is_grad_enabled()
-            x = checkpoint(block, x, mask, use_reentrant=False) if recompute else block(x, mask)
+            x = checkpoint(block, x, real, places, use_reentrant=False) if recompute else block(x, real, places)
             yield x
 
     def feature_maps(self, volumes: Tensor) -> list[Tensor]:

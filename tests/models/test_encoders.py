@@ -2,10 +2,13 @@ import copy
 
 import pytest
 import torch
+from timm.models.vision_transformer import Block
 from torch import nn
 
 from neurocl.models.batch_norm import GlobalBatchNorm
 from neurocl.models.encoder import EncoderSettings, build_encoder
+from neurocl.models.resnet3d import StemConvolution
+from neurocl.models.vit3d import SkippingBlock
 
 SHAPE = (19, 24, 17)
 VIT = {"name": "vit-tiny", "width": 16, "depth": 2, "patch_size": 4}
@@ -53,6 +56,29 @@ def test_skipping_keeps_exactly_the_patches_with_tissue():
     kept, real = network.tokens(volumes, True)
     assert real.all()
     torch.testing.assert_close(kept, every[:, [0, 1, -1]])
+
+
+def test_a_skipping_block_equals_timms_on_the_real_tokens_alone():
+    ours, peer = SkippingBlock(16, 2).double(), Block(16, 2).double()
+    peer.load_state_dict(ours.state_dict())
+    x, counts = torch.randn(3, 6, 16, dtype=torch.float64), [6, 1, 4]
+    real = torch.arange(6) < torch.tensor(counts)[:, None]
+    found = ours(x, real, real.flatten().nonzero()[:, 0])[real]
+    expected = torch.cat([peer(view[None, :count])[0] for view, count in zip(x, counts, strict=True)])
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(
+        torch.autograd.grad(found.square().sum(), list(ours.parameters())),
+        torch.autograd.grad(expected.square().sum(), list(peer.parameters())),
+    )
+
+
+@pytest.mark.parametrize(("channels", "side", "shape"), [(1, 7, SHAPE), (2, 5, (8, 9, 10)), (3, 7, (1, 2, 3))])
+def test_the_stem_equals_a_3d_convolution(channels, side, shape):
+    weight = nn.Parameter(torch.randn(4, channels, side, side, side, dtype=torch.float64))
+    volumes = torch.randn(2, channels, *shape, dtype=torch.float64, requires_grad=True)
+    maps = StemConvolution(weight)(volumes), nn.functional.conv3d(volumes, weight, stride=2, padding=side // 2)
+    torch.testing.assert_close(*maps)
+    torch.testing.assert_close(*(torch.autograd.grad(found.square().sum(), [weight, volumes]) for found in maps))
 
 
 def test_patch_embedding_equals_a_strided_convolution():
