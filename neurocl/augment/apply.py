@@ -8,9 +8,9 @@ from torch import Tensor
 
 from neurocl.augment.draw import Draw
 from neurocl.augment.noise import standard_noise
-from neurocl.augment.separable import along, smooth_field, sobel
+from neurocl.augment.separable import along, filter_window, smooth_field, sobel
 from neurocl.augment.warp import resample, sampling_grid
-from neurocl.augment.window import WHOLE, Window, after_filter, foreground_window
+from neurocl.augment.window import WHOLE, Window, foreground_window
 
 
 def _collate(draws: Sequence[Draw], device: torch.device) -> dict[str, Tensor]:
@@ -47,8 +47,8 @@ def _apply_together(
     drawn, shape = _collate(draws, volumes.device), volumes.shape[2:]
     source = volumes.to(torch.float32, copy=True)
     # Finding the window would make a GPU wait for the host, and labels may lie where the image is 0.
-    crop = len(draws) == 1 and source.device.type == "cpu" and labels is None
-    window = foreground_window(source[0].numpy(), draws[0], spacing) if crop else WHOLE
+    one_on_cpu = len(draws) == 1 and source.device.type == "cpu"
+    window = foreground_window(source[0].numpy(), draws[0], spacing) if one_on_cpu and labels is None else WHOLE
     views = source[:, :, window[0], window[1], window[2]]
     if "matrix" in drawn:
         grid = sampling_grid(drawn["matrix"], drawn.get("elastic"), shape, spacing, window)
@@ -65,12 +65,13 @@ def _apply_together(
     if "gamma" in drawn:
         # x |x|^(g - 1) keeps zeros and signs, and is quicker than pow.
         views *= views.abs().add_(1e-6).log_().mul_(drawn["gamma"] - 1).exp_()
-    for axis in range(3):
-        if (key := f"filter{axis}") in drawn:
-            spread = after_filter(window[axis], draws[0][key]) if crop else window[axis]
-            views = along(views, drawn[key][:, spread, window[axis]], axis)
-            window = (*window[:axis], spread, *window[axis + 1 :])
-    views = _to_full_size(views, window, shape)
+    filters = [drawn.get(f"filter{axis}") for axis in range(3)]
+    if one_on_cpu:
+        view, window = filter_window(views[0], window, [None if each is None else each[0] for each in filters])
+        views = _to_full_size(view[None], window, shape)
+    else:
+        for axis, matrices in enumerate(filters):
+            views = views if matrices is None else along(views, matrices, axis)
     for index, draw in enumerate(draws):
         view = views[index : index + 1]
         if "sobel" in draw:

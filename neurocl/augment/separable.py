@@ -1,11 +1,15 @@
 """Operations that act on one axis at a time, as matrix products."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from neurocl.augment.window import Window
+
+BAND_ROWS = 16
 
 
 def along(volumes: Tensor, matrices: Tensor, axis: int) -> Tensor:
@@ -17,6 +21,34 @@ def along(volumes: Tensor, matrices: Tensor, axis: int) -> Tensor:
         product = matrices[:, None] @ volumes.flatten(1, 1 + axis).flatten(3)
     shape[2 + axis] = matrices.shape[1]
     return product.reshape(shape)
+
+
+def _span(matrix: np.ndarray) -> slice:
+    """The columns from the first to the last that is not all 0."""
+    used = np.flatnonzero(matrix.any(0))
+    return slice(int(used[0]), int(used[-1]) + 1) if len(used) else slice(0, 0)
+
+
+def filter_window(view: Tensor, window: Window, filters: Sequence[Tensor | None]) -> tuple[Tensor, Window]:
+    """On a CPU, what `along` gives for each axis's matrix, without multiplying by zeros.
+
+    `view [C, x, y, z]` is the `window` of an otherwise empty volume. Returns the window that it spreads to as well.
+    """
+    if all(matrix is None for matrix in filters):
+        return view, window
+    spread = list(window)
+    # Each turn consumes the last axis and puts its result first.
+    for axis in (2, 1, 0):
+        if (matrix := filters[axis]) is None:
+            view = view.movedim(3, 0)
+            continue
+        spread[axis] = _span(matrix[:, window[axis]].numpy().T)
+        matrix, lines = matrix[spread[axis], window[axis]], view.flatten(0, 2).T
+        view = view.new_empty(len(matrix), *view.shape[:3])
+        for band, out in zip(matrix.split(BAND_ROWS), view.flatten(1).split(BAND_ROWS), strict=True):
+            used = _span(band.numpy())
+            torch.mm(band[:, used], lines[used], out=out)
+    return view.movedim(3, 0), tuple(spread)
 
 
 @lru_cache(maxsize=64)

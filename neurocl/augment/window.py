@@ -25,9 +25,3 @@ def foreground_window(volume: np.ndarray, draw: Draw, spacing: float) -> Window:
     starts = np.clip(np.floor(moved.min(1) - reach), 0, size - 1).astype(int)
     stops = np.clip(np.ceil(moved.max(1) + reach) + 1, starts + 1, size).astype(int)
     return tuple(map(slice, starts.tolist(), stops.tolist()))
-
-
-def after_filter(part: slice, matrix: np.ndarray) -> slice:
-    """Where a filter along one axis spreads the values of `part`."""
-    reached = np.flatnonzero(matrix[:, part].any(1))
-    return slice(int(reached[0]), int(reached[-1]) + 1)

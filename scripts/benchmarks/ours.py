@@ -1,6 +1,7 @@
 """neurocl's side: the real loop with all of its hooks."""
 
 import itertools
+import logging
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -12,6 +13,8 @@ from neurocl.engine.loop import Loop
 from neurocl.training.run import build_loop
 
 _OPEN = ExitStack()
+# Every scan trains here, and each loop would warn that none validates.
+logging.getLogger("neurocl.tasks.contrastive_validation").setLevel(logging.ERROR)
 
 
 def start_loop(work: w.Workload, folder: Path, precision: str, changes: Mapping[str, object] = {}) -> Loop:

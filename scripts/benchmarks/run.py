@@ -27,8 +27,8 @@ from neurocl.data.prepare import prepare
 HERE = Path(__file__).parent
 GPUS = torch.cuda.device_count()
 PRECISION = "bf16" if GPUS and torch.cuda.get_device_capability()[0] >= 8 else "fp32"
-# A GPU's first calls tune kernels and fill the peer's queue of batches; on a CPU the median absorbs the first.
-WARM_UP, REPEATS = (60, 10) if GPUS else (0, 1)
+# A GPU's first calls tune kernels and fill the peer's queue of batches; a CPU's first one claims memory.
+WARM_UP, REPEATS = (60, 10) if GPUS else (1, 1)
 
 _work: Callable[[], object]
 
