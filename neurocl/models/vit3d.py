@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 import torch
 from timm.layers import trunc_normal_
 from timm.models import named_apply
-from timm.models.vision_transformer import Block, init_weights_vit_timm
+from timm.models.vision_transformer import init_weights_vit_timm
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from neurocl.errors import NeuroclError
 from neurocl.models.encoder import Encoder, EncoderSettings
+from neurocl.models.packing import PackedBlock, Packing
 
 # width, depth
 SIZES = {"vit-tiny": (192, 12), "vit-small": (384, 12), "vit-base": (768, 12), "vit-large": (1024, 24)}
@@ -57,7 +58,6 @@ class PatchTokens(nn.Module):
             sides = [before, gap - before, *sides]
         return functional.pad(volumes, sides)
 
-    @torch.compiler.disable
     def _patches(self, volumes: Tensor, align: bool) -> Tensor:
         """`[B, patches, C * side^3]`."""
         if align:
@@ -68,6 +68,7 @@ class PatchTokens(nn.Module):
         blocks = padded.reshape(len(volumes), -1, x, self.side, y, self.side, z, self.side)
         return blocks.permute(0, 2, 4, 6, 1, 3, 5, 7).reshape(len(volumes), x * y * z, -1)
 
+    @torch.compiler.disable
     def forward(self, volumes: Tensor, skip_background: bool) -> tuple[Tensor, Tensor | None]:
         """Tokens `[B, T, D]`, and when skipping, the mask `[B, T]` of those that are not filler."""
         patches = self._patches(volumes, skip_background)
@@ -83,19 +84,6 @@ class PatchTokens(nn.Module):
         return torch.cat([self.class_token.expand(len(tokens), 1, -1), tokens], dim=1), real
 
 
-class SkippingBlock(Block):
-    """timm's block, which can also hide filler from attention and spare it the MLP."""
-
-    def forward(self, x: Tensor, real: Tensor | None = None, places: Tensor | None = None) -> Tensor:
-        """`real [B, T]` masks the tokens that are not filler, and `places` lists them."""
-        if real is None or places is None:
-            return super().forward(x)
-        x = x + self.drop_path1(self.attn(self.norm1(x), real[:, None, None]))
-        tokens = x.flatten(0, 1)
-        change = self.mlp(self.norm2(tokens.index_select(0, places)))
-        return x + self.drop_path2(change.new_zeros(tokens.shape).index_copy_(0, places, change).view_as(x))
-
-
 class ViT3d(Encoder):
     def __init__(self, settings: EncoderSettings, channels: int, shape: Sequence[int]) -> None:
         super().__init__()
@@ -105,7 +93,7 @@ class ViT3d(Encoder):
         self.tokens = PatchTokens(channels, shape, settings.patch_size, width)
         heads = max(width // HEAD_WIDTH, 1)
         self.blocks = nn.ModuleList(
-            SkippingBlock(width, heads, qkv_bias=True, proj_drop=settings.dropout, drop_path=rate)
+            PackedBlock(width, heads, qkv_bias=True, proj_drop=settings.dropout, drop_path=rate)
             for rate in (settings.drop_path * index / max(depth - 1, 1) for index in range(depth))
         )
         self.norm = nn.LayerNorm(width)
@@ -125,23 +113,23 @@ class ViT3d(Encoder):
         positions = _resize_positions(weights["tokens.positions"], self.tokens.positions.shape[:3])
         return {**weights, "tokens.positions": positions}
 
-    def _through_blocks(self, x: Tensor, real: Tensor | None) -> Iterator[Tensor]:
-        places = None if real is None else real.flatten().nonzero()[:, 0]
+    def _through_blocks(self, x: Tensor, packing: Packing | None = None) -> Iterator[Tensor]:
         for block in self.blocks:
             recompute = self.recompute and torch.is_grad_enabled()
-            x = checkpoint(block, x, real, places, use_reentrant=False) if recompute else block(x, real, places)
+            x = checkpoint(block, x, packing, use_reentrant=False) if recompute else block(x, packing)
             yield x
 
     def feature_maps(self, volumes: Tensor) -> list[Tensor]:
         """Every patch is kept, since a map needs a value everywhere. The last map is normalised."""
-        outputs = self._through_blocks(*self.tokens(volumes, False))
+        outputs = self._through_blocks(self.tokens(volumes, False)[0])
         maps = [x for depth, x in enumerate(outputs, 1) if depth in self._map_depths]
         maps[-1] = self.norm(maps[-1])
         return [x[:, 1:].mT.unflatten(2, self.tokens.grid(volumes.shape[2:])) for x in maps]
 
     def forward(self, volumes: Tensor) -> Tensor:
         x, real = self.tokens(volumes, self.skip_background)
-        for output in self._through_blocks(x, real):
+        packing = None if real is None else Packing(real)
+        for output in self._through_blocks(packing.pack(x) if packing else x, packing):
             x = output
         x = self.norm(x)
-        return x.mean(1) if real is None else (x * real[..., None]).sum(1) / real.sum(1, keepdim=True)
+        return packing.unpack(x).sum(1) / packing.real.sum(1, keepdim=True) if packing else x.mean(1)

@@ -1,6 +1,7 @@
 """Every backend and layout, really launched, gives the update of one plain process."""
 
 import math
+import shutil
 
 import pytest
 
@@ -100,6 +101,12 @@ def test_clipping_bounds_the_update(keys, reference):
 def test_caching_in_one_process(keys, reference, recipe):
     train(case := keys("cached", recipe, {"train.chunk_size": 3}))
     assert_same_update(case, reference(recipe))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on a CPU")
+def test_compiling_changes_no_update(keys, reference):
+    train(case := keys("compiled", "vit", {"train.compile": True}))
+    assert_same_update(case, reference("vit"))
 
 
 def test_two_nodes_with_uneven_shares(keys, reference):

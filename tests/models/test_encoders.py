@@ -2,13 +2,11 @@ import copy
 
 import pytest
 import torch
-from timm.models.vision_transformer import Block
 from torch import nn
 
 from neurocl.models.batch_norm import GlobalBatchNorm
 from neurocl.models.encoder import EncoderSettings, build_encoder
 from neurocl.models.resnet3d import StemConvolution
-from neurocl.models.vit3d import SkippingBlock
 
 SHAPE = (19, 24, 17)
 VIT = {"name": "vit-tiny", "width": 16, "depth": 2, "patch_size": 4}
@@ -68,23 +66,16 @@ def test_skipping_lays_the_patches_on_the_tissue_and_drops_none(start):
     torch.testing.assert_close(tokens(volumes, True)[0][:, 1:], expected.flatten(2).mT)
 
 
+def test_skipping_in_bf16_follows_float32():
+    network = encoder(VIT, skip_background=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        features = network(brains())
+    torch.testing.assert_close(features.float(), network(brains()), atol=0.05, rtol=0)
+
+
 def test_with_no_background_skipping_changes_nothing():
     volumes = torch.rand(2, 1, *SHAPE) + 0.1
     torch.testing.assert_close(encoder(VIT, skip_background=True)(volumes), encoder(VIT)(volumes))
-
-
-def test_a_skipping_block_equals_timms_on_the_real_tokens_alone():
-    ours, peer = SkippingBlock(16, 2).double(), Block(16, 2).double()
-    peer.load_state_dict(ours.state_dict())
-    x, counts = torch.randn(3, 6, 16, dtype=torch.float64), [6, 1, 4]
-    real = torch.arange(6) < torch.tensor(counts)[:, None]
-    found = ours(x, real, real.flatten().nonzero()[:, 0])[real]
-    expected = torch.cat([peer(view[None, :count])[0] for view, count in zip(x, counts, strict=True)])
-    torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(
-        torch.autograd.grad(found.square().sum(), list(ours.parameters())),
-        torch.autograd.grad(expected.square().sum(), list(peer.parameters())),
-    )
 
 
 @pytest.mark.parametrize(("channels", "side", "shape"), [(1, 7, SHAPE), (2, 5, (8, 9, 10)), (3, 7, (1, 2, 3))])
