@@ -1,0 +1,50 @@
+"""The CUDA paths, on every GPU of the machine up to two: NCCL, ZeRO, fp16 and bf16."""
+
+import pytest
+import torch
+
+from tests.launching import on_ranks
+from tests.runs import RESNET, VIT, final_tensors, initial_model, relative_error, small_run, train_each
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+MODELS = {"vit": VIT | {"model.skip_background": True}, "resnet": RESNET}
+ADAM = {"optim.name": "adamw", "optim.lr": 1e-3}
+BACKENDS = (None, "zero1", "zero2", "zero3", "zero3_offload")
+# CUDA's kernels differ with the batch size and add in no fixed order, so fp32 is looser here than on a CPU.
+TOLERANCES = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.3}
+CASES = [(model, backend, precision) for model in MODELS for backend in BACKENDS for precision in TOLERANCES]
+
+
+@pytest.fixture(scope="module")
+def launched(small_store, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpu")
+
+    def keys(name, model, *changes):
+        return small_run(small_store, folder / f"{name}-{model}", MODELS[model], {"train.precision": "fp32"}, *changes)
+
+    alone = {model: keys("alone", model, {"train.steps": 1}) for model in MODELS} | {"adam": keys("adam", "vit", ADAM)}
+    cases = {}
+    for model, backend, precision in CASES:
+        changes = {"train.zero": backend, "train.precision": precision, "train.chunk_size": 3, "train.steps": 1}
+        cases[model, backend, precision] = keys(f"{backend}-{precision}", model, changes)
+    for step, backend in enumerate(("zero2", "zero3", None), 1):
+        cases["moved", step] = keys("moved", "vit", ADAM, {"train.zero": backend, "pause_at": step})
+    assert on_ranks(train_each, alone, config="1gpu", ranks=1, gpu=True) == [{}]
+    ranks = min(torch.cuda.device_count(), 2)
+    assert not any(on_ranks(train_each, cases, config="4gpu" if ranks > 1 else "1gpu", ranks=ranks, gpu=True))
+    return alone | cases
+
+
+def error_against(case, reference):
+    start = initial_model(case).state_dict()
+    return relative_error(final_tensors(case["run.dir"]), final_tensors(reference["run.dir"]), start)
+
+
+@pytest.mark.parametrize(("model", "backend", "precision"), CASES)
+def test_the_update_equals_one_gpu_in_float32(launched, model, backend, precision):
+    assert error_against(launched[model, backend, precision], launched[model]) < TOLERANCES[precision]
+
+
+def test_a_run_moves_from_zero2_to_zero3_to_ddp(launched):
+    assert error_against(launched["moved", 3], launched["adam"]) < 1e-2

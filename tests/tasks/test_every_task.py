@@ -1,0 +1,71 @@
+"""Each task gets ranks, ZeRO and resuming from the loop."""
+
+import re
+import sys
+from types import ModuleType
+
+import pytest
+
+from neurocl.data.prepare import prepare
+from neurocl.tasks import TASKS
+from neurocl.training.run import train
+from tests.launching import ROOT, on_ranks
+from tests.runs import assert_bitwise_equal, assert_same_update, history, small_run, status, train_each
+from tests.segmented import write_cases
+from tests.tiny_sam import tiny_keys, write_tiny_sam
+
+pytestmark = pytest.mark.slow
+
+LAYOUTS = {"ddp": {}, "zero2": {"train.zero": "zero2", "train.chunk_size": 2}}
+
+
+@pytest.fixture(scope="module")
+def keys(small_store, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("every_task")
+    segmented = prepare([write_cases(folder / "scans")], folder / "store", spacing=2.0, workers=1).path
+    masks = {"data.store": str(segmented), "train.batch_size": 5}
+    network = {"model.name": "dynunet", "model.filters": 8, "model.levels": 3, "task.patch": [16, 16, 16]}
+    recipes = {
+        "contrastive": {},
+        "supervised": {"task.target": "site", "task.mixup": 0.4, "task.balance_classes": True},
+        "cotraining": {"task.target": "sex"},
+        "segmentation": masks | network | {"augment.affine.shift_mm": 2},
+        "promptable": masks | tiny_keys(write_tiny_sam(folder / "sam")) | {"task.channel": "pet", "optim.lr": 0.01},
+    }
+
+    def of(task, name, *changes):
+        return small_run(small_store, folder / f"{task}-{name}", {"task.name": task}, recipes[task], *changes)
+
+    return of
+
+
+@pytest.fixture(scope="module")
+def launched(keys):
+    cases = {}
+    for task in TASKS:
+        cases |= {(task, name): keys(task, name, changes) for name, changes in LAYOUTS.items()}
+        cases[task, "pause"] = keys(task, "resumed", LAYOUTS["zero2"], {"pause_at": 2})
+        cases[task, "resumed"] = keys(task, "resumed", LAYOUTS["zero2"])
+    assert on_ranks(train_each, cases) == [{}, {}]
+    return cases
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_one_rank_two_ranks_zero2_and_a_resume_agree(keys, launched, task):
+    train(alone := keys(task, "alone"))
+    # Among a U-Net's millions of activations, rounding pushes one across its ReLU's kink now and then.
+    tolerance = 1e-3 if task == "segmentation" else 1e-5
+    for name in LAYOUTS:
+        assert_same_update(launched[task, name], alone["run.dir"], tolerance)
+    assert status(launched[task, "resumed"]["run.dir"])["first_step"] == 2
+    assert_bitwise_equal(launched[task, "resumed"]["run.dir"], launched[task, "zero2"]["run.dir"])
+
+
+def test_the_worked_example_of_the_docs_learns(small_store, tmp_path, monkeypatch):
+    example = ModuleType("example")
+    monkeypatch.setitem(sys.modules, "example", example)
+    monkeypatch.setitem(TASKS, "inverted", "example:Inverted")
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S)[1], vars(example))
+    changes = {"task.name": "inverted", "train.steps": 60, "optim.name": "adam", "optim.lr": 1e-3}
+    train(small_run(small_store, tmp_path, changes))
+    assert history(tmp_path)[-1]["val_accuracy"] > 0.9
