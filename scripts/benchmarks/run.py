@@ -27,8 +27,8 @@ from neurocl.data.prepare import prepare
 HERE = Path(__file__).parent
 GPUS = torch.cuda.device_count()
 PRECISION = "bf16" if GPUS and torch.cuda.get_device_capability()[0] >= 8 else "fp32"
-# A GPU's first calls tune kernels and fill the peer's queue of batches; a CPU's first one claims memory.
-WARM_UP, REPEATS = (60, 10) if GPUS else (1, 1)
+# A GPU's first calls tune kernels and fill the peer's queue of batches.
+GPU_WARM_UP, REPEATS = 60, 10 if GPUS else 1
 
 _work: Callable[[], object]
 
@@ -43,10 +43,10 @@ def _call(name: str, *arguments: object) -> object:
     return getattr(import_module(module), function)(*arguments)
 
 
-def _set_up(name: str, *arguments: object) -> None:
+def _set_up(warm_up: int, name: str, *arguments: object) -> None:
     global _work
     _work = _call(name, *arguments)
-    for _ in range(WARM_UP):
+    for _ in range(warm_up):
         _work()
 
 
@@ -71,7 +71,7 @@ class Benchmark:
         """Views per second in each round. Each contender has a process, and only one runs at a time."""
         processes = dict(zip(contenders, self._processes, strict=False))
         for name, process in processes.items():
-            process.submit(_set_up, *contenders[name]).result()
+            process.submit(_set_up, GPU_WARM_UP if GPUS else work.warm_up, *contenders[name]).result()
         rounds = [
             {name: work.views / process.submit(_time_work).result() for name, process in processes.items()}
             for _ in range(work.rounds)
@@ -132,6 +132,10 @@ class Benchmark:
     def caching(self) -> None:
         small = alone("scale.cached_step", self.folder, PRECISION, 16, 3)
         large = alone("scale.cached_step", self.folder, PRECISION, 256, 3 if GPUS else 1)
+        # Before and after, since a shared machine's speed drifts.
+        small["seconds_per_view"] += alone("scale.cached_step", self.folder, PRECISION, 16, 3)["seconds_per_view"]
+        for figures in (small, large):
+            figures["seconds_per_view"] = spread(figures["seconds_per_view"])
         self.results["cached_memory_ratio"] = large["peak_bytes"] / small["peak_bytes"]
         self.results["cached_time_ratio"] = large["seconds_per_view"]["median"] / small["seconds_per_view"]["median"]
         self.note("caching", {"16_views": small, "256_views": large})

@@ -47,7 +47,7 @@ def cached_step(folder: Path, precision: str, views: int, steps: int) -> dict:
     for parameter in loop.backend.parameters:
         parameter.grad = torch.zeros_like(parameter)
     loop.backend.end_update(apply=True)
-    return {"seconds_per_view": spread([seconds(loop.step) / views for _ in range(steps)]), "peak_bytes": peak_bytes()}
+    return {"seconds_per_view": [seconds(loop.step) / views for _ in range(steps)], "peak_bytes": peak_bytes()}
 
 
 def loop_overhead(folder: Path, precision: str) -> dict:
@@ -93,14 +93,22 @@ def _live_tensor_bytes() -> int:
 
 
 def state_bytes(folder: Path, precision: str, stage: str) -> dict:
-    """Every tensor alive between a backward pass and its update, once AdamW's moments exist."""
+    """Every tensor alive at the end of a backward pass, once AdamW's moments exist."""
     loop = start_loop(VIT_B, folder, precision, {"train.zero": None if stage == "0" else stage})
     loop.step()
+    sizes = []
+
+    def measure_when_reached(module, inputs, outputs) -> None:
+        # A moment later, ZeRO-1 has scattered its gradients and looks like ZeRO-2.
+        outputs[0].register_hook(lambda _: sizes.append(_live_tensor_bytes()))
+
+    loop.backend.model.encoder.tokens.register_forward_hook(measure_when_reached)
     loop.rule.gradients(1)
+    sizes.append(_live_tensor_bytes())
     count = sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in loop.backend.parameters)
     sharded = (0, 8, 12, 16)[int(stage)]
     theory = count * (16 - sharded + sharded / world_size())
-    return {"parameters": count, "measured": max(gather_lists([_live_tensor_bytes()])), "theory": theory}
+    return {"parameters": count, "measured": max(gather_lists(sizes)), "theory": theory}
 
 
 def step_rate(folder: Path, precision: str) -> dict:

@@ -17,6 +17,7 @@ class Workload:
     width: int | None = None
     skip_background: bool = False
     rounds: int = 3
+    warm_up: int = 1  # on a CPU, where the first step claims the memory
 
     @property
     def views(self) -> int:
@@ -57,10 +58,10 @@ STORES = {
 }
 
 AUGMENT = Workload("stripped_2mm", "vit-tiny", 2, 2, rounds=11)
-VIT_2MM = Workload("stripped_2mm", "vit-small", 4, 2, skip_background=True)
+VIT_2MM = Workload("stripped_2mm", "vit-small", 4, 2, skip_background=True, rounds=5)
 STEPS = {
     "small": Workload("ixi_4mm", "resnet10", 16, 2, width=16, rounds=7),
     "resnet": Workload("stripped_2mm", "resnet18", 2, 2),
     "vit_2mm": VIT_2MM,
-    "vit_1mm": replace(VIT_2MM, store="stripped_1mm", subjects=2),
+    "vit_1mm": replace(VIT_2MM, store="stripped_1mm", subjects=2, warm_up=0),
 }

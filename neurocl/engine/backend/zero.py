@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -33,6 +34,8 @@ class ZeroBackend(Backend):
 
     def _prepare(self, model: nn.Module) -> Any:
         fragments.logger.setLevel(logging.ERROR)
+        # torch would repeat this about DeepSpeed's collectives many times a step.
+        warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
         # Otherwise the first start on a CPU compiles a shared-memory operator for minutes.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         plugin = DeepSpeedPlugin(hf_ds_config=self._config, zero3_init_flag=False)
