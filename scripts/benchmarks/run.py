@@ -125,8 +125,8 @@ class Benchmark:
         self.note("loss_8192", [one["large_loss"], two["large_loss"]])
 
     def sharding(self) -> None:
-        for stage, name in enumerate(("ddp", "zero1", "zero2", "zero3")):
-            (figures,) = self.launch(1 if GPUS == 1 else 2, f"state_bytes:{stage}").values()
+        stages = self.launch(1 if GPUS == 1 else 2, *(f"state_bytes:{stage}" for stage in range(4)))
+        for name, figures in zip(("ddp", "zero1", "zero2", "zero3"), stages.values(), strict=True):
             self.note(f"vit_b_bytes_{name}", figures)
 
     def caching(self) -> None:

@@ -63,5 +63,5 @@ STEPS = {
     "small": Workload("ixi_4mm", "resnet10", 16, 2, width=16, rounds=7),
     "resnet": Workload("stripped_2mm", "resnet18", 2, 2),
     "vit_2mm": VIT_2MM,
-    "vit_1mm": replace(VIT_2MM, store="stripped_1mm", subjects=2, warm_up=0),
+    "vit_1mm": replace(VIT_2MM, store="stripped_1mm", subjects=2, rounds=2, warm_up=0),
 }
