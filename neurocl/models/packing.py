@@ -22,8 +22,8 @@ class Packing:
 
     def attend_together(self, qkv: Tensor) -> Tensor:
         """From `[N, 3, heads, d]` to `[N, heads, d]`, within each view."""
-        parts = self.unpack(qkv).permute(2, 0, 3, 1, 4)
-        return self.pack(functional.scaled_dot_product_attention(*parts, self.real[:, None, None]).transpose(1, 2))
+        q, k, v = self.unpack(qkv).permute(2, 0, 3, 1, 4)
+        return self.pack(functional.scaled_dot_product_attention(q, k, v, self.real[:, None, None]).transpose(1, 2))
 
     @torch.compiler.disable
     def attend_in_turn(self, qkv: Tensor) -> Tensor:
