@@ -86,7 +86,8 @@ def assert_same_history(run, reference, rel=1e-5):
         # A small gradient's norm is a difference of large terms, so its rounding is coarser than the loss's.
         norm, expected_norm = (own.pop("grad_norm", None) or 0 for own in (line, expected))
         assert norm == pytest.approx(expected_norm, rel=10 * rel), line
-        assert line == pytest.approx(expected, rel=rel, abs=1e-6), (line, expected)
+        near = {name: None if value is None else pytest.approx(value, rel, 1e-6) for name, value in expected.items()}
+        assert line == near
 
 
 def assert_same_update(keys, reference, rel=1e-5):
