@@ -27,14 +27,6 @@ def _resize_positions(positions: Tensor, grid: Sequence[int]) -> Tensor:
     return functional.interpolate(positions.permute(3, 0, 1, 2)[None], tuple(grid), mode="trilinear")[0].movedim(0, 3)
 
 
-def _empty_slices(volumes: Tensor) -> list[list[int]]:
-    """For each view and axis, the number of slices before the first with tissue."""
-    sizes = volumes.detach().abs()
-    across_x = sizes.amax((1, 2))
-    shadows = sizes.flatten(3).amax((1, 3)), across_x.amax(2), across_x.amax(1)
-    return torch.stack([(shadow != 0).byte().argmax(1) for shadow in shadows], dim=1).tolist()
-
-
 class PatchTokens(nn.Module):
     """A class token, then a token for each patch. Volumes are padded evenly to whole patches."""
 
@@ -49,21 +41,10 @@ class PatchTokens(nn.Module):
     def grid(self, shape: Sequence[int]) -> list[int]:
         return [math.ceil(size / self.side) for size in shape]
 
-    def _padded(self, volumes: Tensor, empty_slices: Sequence[int] = (0, 0, 0)) -> Tensor:
-        """After `empty_slices` along an axis, tissue moves back to start on a patch's edge, where it touches fewer."""
-        sides: list[int] = []
-        for size, empty in zip(volumes.shape[-3:], empty_slices, strict=True):
-            gap = -size % self.side
-            before = gap // 2 - ((gap // 2 + empty) % self.side if empty else 0)
-            sides = [before, gap - before, *sides]
-        return functional.pad(volumes, sides)
-
-    def _patches(self, volumes: Tensor, align: bool) -> Tensor:
+    def _patches(self, volumes: Tensor) -> Tensor:
         """`[B, patches, C * side^3]`."""
-        if align:
-            padded = torch.stack(list(map(self._padded, volumes, _empty_slices(volumes))))
-        else:
-            padded = self._padded(volumes)
+        gaps = [-size % self.side for size in reversed(volumes.shape[2:])]
+        padded = functional.pad(volumes, [part for gap in gaps for part in (gap // 2, gap - gap // 2)])
         x, y, z = self.grid(volumes.shape[2:])
         blocks = padded.reshape(len(volumes), -1, x, self.side, y, self.side, z, self.side)
         return blocks.permute(0, 2, 4, 6, 1, 3, 5, 7).reshape(len(volumes), x * y * z, -1)
@@ -71,7 +52,7 @@ class PatchTokens(nn.Module):
     @torch.compiler.disable
     def forward(self, volumes: Tensor, skip_background: bool) -> tuple[Tensor, Tensor | None]:
         """Tokens `[B, T, D]`, and when skipping, the mask `[B, T]` of those that are not filler."""
-        patches = self._patches(volumes, skip_background)
+        patches = self._patches(volumes)
         positions = _resize_positions(self.positions, self.grid(volumes.shape[2:])).flatten(0, 2)
         real = None
         if skip_background:

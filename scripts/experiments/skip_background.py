@@ -23,7 +23,7 @@ from neurocl.training.run import train
 
 VIT = (
     "model.name=vit-tiny model.width=64 model.depth=3 model.patch_size=8 model.stem=standard model.regions=null "
-    "train.steps=150 train.batch_size=24 optim.lr=1e-3 optim.layer_decay=1 eval.at_start=false"
+    "train.steps=400 train.batch_size=24 optim.lr=1e-3 optim.layer_decay=1 eval.at_start=false"
 )
 
 

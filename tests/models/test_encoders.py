@@ -56,16 +56,6 @@ def test_skipping_keeps_exactly_the_patches_with_tissue():
     torch.testing.assert_close(kept, every[:, [0, 1, -1]])
 
 
-@pytest.mark.parametrize("start", [(1, 2, 3), (7, 13, 6), (11, 16, 9)])
-def test_skipping_lays_the_patches_on_the_tissue_and_drops_none(start):
-    tokens, box = encoder(VIT).tokens, torch.randn(1, 1, 8, 8, 8)
-    volumes = torch.zeros(1, 1, *SHAPE)
-    volumes[(..., *(slice(first, first + 8) for first in start))] = box
-    tokens.positions.data.zero_()
-    expected = nn.functional.conv3d(box, tokens.project.weight.view(16, 1, 4, 4, 4), tokens.project.bias, stride=4)
-    torch.testing.assert_close(tokens(volumes, True)[0][:, 1:], expected.flatten(2).mT)
-
-
 def test_skipping_in_bf16_follows_float32():
     network = encoder(VIT, skip_background=True)
     with torch.autocast("cpu", torch.bfloat16):
