@@ -133,7 +133,8 @@ def convert(files: ScanFiles, settings: Preprocessing) -> Converted:
 
     voxels = np.empty((len(channels), *grid.shape), "<f2")
     for index, (path, _, affine, channel) in enumerate(channels):
-        array = resample(Volume(channel.array, affine), grid, channel.background)
+        # A faint rim around a stripped brain would keep a ViT from skipping those patches.
+        array = resample(Volume(channel.array, affine), grid, channel.background, spill=False)
         if not (peak := np.abs(array).max()) <= _FLOAT16_MAX:
             raise UnusableScan(path, f"values up to {peak:.3g} overflow float16; convert PET to SUV or use --normalise")
         if array.min() == array.max() == np.float32(channel.background):

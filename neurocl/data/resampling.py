@@ -50,8 +50,20 @@ def _axis_weights(positions: np.ndarray, length: int, sigma: float) -> np.ndarra
     return weights.astype(np.float32)
 
 
-def resample(volume: Volume, grid: Grid, fill: float = 0.0, smooth: bool = True) -> np.ndarray:
-    """Linear interpolation after a Gaussian against aliasing, whose short reach leaves far background exact."""
+def _covered(tissue: np.ndarray, positions: list[np.ndarray], steps: np.ndarray) -> np.ndarray:
+    """Which new voxels overlap a voxel of `tissue`, or are interpolated from one."""
+    counts = tissue.astype(np.float32)
+    for places, step in zip(positions, steps, strict=True):
+        near = np.abs(places[:, None] - np.arange(len(counts))) < (max(step, 1) + 1) / 2 - 1e-4
+        counts = np.tensordot(counts, near, (0, 1))
+    return counts > 0
+
+
+def resample(volume: Volume, grid: Grid, fill: float = 0.0, smooth: bool = True, spill: bool = True) -> np.ndarray:
+    """Linear interpolation after a Gaussian against aliasing, whose short reach leaves far background exact.
+
+    Without `spill`, and if the grids are parallel, so is every voxel that covers only background.
+    """
     to_source = np.linalg.inv(volume.affine) @ grid.affine
     matrix, shift = to_source[:3, :3], to_source[:3, 3]
     steps = np.linalg.norm(matrix, axis=1)
@@ -60,10 +72,12 @@ def resample(volume: Volume, grid: Grid, fill: float = 0.0, smooth: bool = True)
     array = volume.array.astype(np.float32, copy=False)
     array = array - np.float32(fill) if fill else array
     if np.abs(matrix - np.diag(matrix.diagonal())).max() * max(grid.shape) < 0.01:
-        for axis in range(3):
-            positions = shift[axis] + matrix[axis, axis] * np.arange(grid.shape[axis])
+        positions = [shift[axis] + matrix[axis, axis] * np.arange(grid.shape[axis]) for axis in range(3)]
+        covered = True if spill or not sigmas.any() else _covered(array != 0, positions, steps)
+        for places, sigma in zip(positions, sigmas, strict=True):
             # Each product consumes the first axis and appends the new one.
-            array = np.tensordot(array, _axis_weights(positions, len(array), sigmas[axis]), (0, 1))
+            array = np.tensordot(array, _axis_weights(places, len(array), sigma), (0, 1))
+        array = np.where(covered, array, 0)
     else:
         array = np.pad(ndimage.gaussian_filter(array, sigmas, truncate=3) if sigmas.any() else array, 1)
         array = ndimage.affine_transform(array, matrix, shift + 1, grid.shape, order=1)

@@ -10,7 +10,8 @@ from scipy.spatial.transform import Rotation
 
 from neurocl.data.conversion import ScanFiles, convert
 from neurocl.data.preprocessing import Preprocessing, standard_shape
-from neurocl.data.volumes import UnusableScan
+from neurocl.data.resampling import Grid, resample
+from neurocl.data.volumes import UnusableScan, Volume
 from tests.data.scans import centred_affine, head, head_image, save, save_array, world_of
 
 SETTINGS = Preprocessing(spacing=8, shape=(20, 24, 20))
@@ -152,6 +153,19 @@ def test_fine_stripes_do_not_alias(tmp_path):
     settings = Preprocessing(spacing=5, shape=None, normalisation=("none",))
     voxels, _ = converted(save_array(array, tmp_path / "a.nii", np.eye(4)), settings)
     assert np.abs(voxels[1:-1, 1, 1] - 100).max() < 1
+
+
+@pytest.mark.parametrize("factor", [2, 3, 4])
+def test_downsampling_keeps_every_voxel_with_tissue_and_no_other(factor):
+    rng = np.random.default_rng(factor)
+    source = Volume((rng.random((24, 24, 24)) < 0.3 / factor**3) * rng.uniform(1, 2, (24, 24, 24)), np.eye(4))
+    side = 24 // factor
+    grid = Grid((side,) * 3, nib.affines.from_matvec(np.eye(3) * factor, np.full(3, (factor - 1) / 2)))
+    has_tissue = source.array.reshape([side, factor] * 3).any((1, 3, 5))
+    tight, spilled = resample(source, grid, spill=False), resample(source, grid)
+    assert spilled[~has_tissue].any()
+    np.testing.assert_array_equal(tight != 0, has_tissue)
+    np.testing.assert_array_equal(tight[has_tissue], spilled[has_tissue])
 
 
 def test_a_mask_on_another_grid_clears_what_is_outside(tmp_path):
