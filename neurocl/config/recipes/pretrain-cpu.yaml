@@ -2,9 +2,9 @@
 model: {name: resnet10, width: 16, stem: light, regions: 6}
 # A hundred subjects can be told apart along a few axes; a low temperature keeps the others in use.
 task: {temperature: 0.03}
-train: {steps: 600, batch_size: 32}
+train: {steps: 700, batch_size: 32}
 # The stem learns slowly, which preserves the fine texture that its regional features carry.
-optim: {name: adamw, lr: 1.5e-3, beta2: 0.95, weight_decay: 0.05, layer_decay: 0.8, schedule: cosine, warmup_steps: 20}
+optim: {name: adamw, lr: 2e-3, beta2: 0.95, weight_decay: 0.05, layer_decay: 0.65, schedule: cosine, warmup_steps: 20}
 augment: {preset: mild}
 eval: {every_steps: 200}
 checkpoint: {milestone_epochs: null, every_minutes: 2}
