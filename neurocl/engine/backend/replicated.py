@@ -1,5 +1,6 @@
 """One process or DDP: every rank holds the whole model and optimizer."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -41,6 +42,8 @@ class Backend:
         self._wrapped = self._prepare(Autocast(model, device, precision, settings.train.compile))
 
     def _prepare(self, model: nn.Module) -> Any:
+        # DDP says this of a channels-last ResNet's 1x1x1 kernels, whose layouts are in fact the same.
+        warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
         options = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
         wrapped = Accelerator(kwargs_handlers=[options]).prepare(model)
         if self.device.type == "cpu" and world_size() > 2:
