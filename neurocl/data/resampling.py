@@ -73,11 +73,12 @@ def resample(volume: Volume, grid: Grid, fill: float = 0.0, smooth: bool = True,
     array = array - np.float32(fill) if fill else array
     if np.abs(matrix - np.diag(matrix.diagonal())).max() * max(grid.shape) < 0.01:
         positions = [shift[axis] + matrix[axis, axis] * np.arange(grid.shape[axis]) for axis in range(3)]
-        covered = True if spill or not sigmas.any() else _covered(array != 0, positions, steps)
+        covered = None if spill or not sigmas.any() else _covered(array != 0, positions, steps)
         for places, sigma in zip(positions, sigmas, strict=True):
             # Each product consumes the first axis and appends the new one.
             array = np.tensordot(array, _axis_weights(places, len(array), sigma), (0, 1))
-        array = np.where(covered, array, 0)
+        if covered is not None:
+            array[~covered] = 0
     else:
         array = np.pad(ndimage.gaussian_filter(array, sigmas, truncate=3) if sigmas.any() else array, 1)
         array = ndimage.affine_transform(array, matrix, shift + 1, grid.shape, order=1)
