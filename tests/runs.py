@@ -81,6 +81,12 @@ def relative_error(actual, expected, start=None):
     return float(error.norm() / size.norm())
 
 
+def update_error(keys, reference):
+    """How far the run of `keys` ended from the `reference` run, relative to how far that one moved."""
+    start = initial_model(keys).state_dict()
+    return relative_error(final_tensors(keys["run.dir"]), final_tensors(reference), start)
+
+
 def assert_same_history(run, reference, rel=1e-5):
     for line, expected in zip(history(run), history(reference), strict=True):
         # A small gradient's norm is a difference of large terms, so its rounding is coarser than the loss's.
@@ -92,8 +98,7 @@ def assert_same_history(run, reference, rel=1e-5):
 
 def assert_same_update(keys, reference, rel=1e-5):
     """The run of `keys` moved its weights as the `reference` run did, and logged the same figures."""
-    start = initial_model(keys).state_dict()
-    assert relative_error(final_tensors(keys["run.dir"]), final_tensors(reference), start) < rel
+    assert update_error(keys, reference) < rel
     assert_same_history(keys["run.dir"], reference, rel)
 
 

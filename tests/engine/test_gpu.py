@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.launching import on_ranks
-from tests.runs import RESNET, VIT, final_tensors, initial_model, relative_error, small_run, train_each
+from tests.runs import RESNET, VIT, small_run, train_each, update_error
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -36,15 +36,10 @@ def launched(small_store, tmp_path_factory):
     return alone | cases
 
 
-def error_against(case, reference):
-    start = initial_model(case).state_dict()
-    return relative_error(final_tensors(case["run.dir"]), final_tensors(reference["run.dir"]), start)
-
-
 @pytest.mark.parametrize(("model", "backend", "precision"), CASES)
 def test_the_update_equals_one_gpu_in_float32(launched, model, backend, precision):
-    assert error_against(launched[model, backend, precision], launched[model]) < TOLERANCES[precision]
+    assert update_error(launched[model, backend, precision], launched[model]["run.dir"]) < TOLERANCES[precision]
 
 
 def test_a_run_moves_from_zero2_to_zero3_to_ddp(launched):
-    assert error_against(launched["moved", 3], launched["adam"]) < 1e-2
+    assert update_error(launched["moved", 3], launched["adam"]["run.dir"]) < 1e-2

@@ -14,9 +14,9 @@ from tests.runs import (
     final_tensors,
     history,
     initial_model,
-    relative_error,
     small_run,
     train_each,
+    update_error,
 )
 
 pytestmark = pytest.mark.slow
@@ -83,9 +83,7 @@ def test_two_ranks(two_ranks, reference, recipe, backend, cached):
 @pytest.mark.parametrize(("precision", "backend"), HALF)
 def test_half_precision_follows_float32(two_ranks, reference, precision, backend):
     case = two_ranks[precision, backend]
-    error = relative_error(
-        final_tensors(case["run.dir"]), final_tensors(reference("vit")), initial_model(case).state_dict()
-    )
+    error = update_error(case, reference("vit"))
     assert 1e-5 < error < {"bf16": 0.1, "fp16": 0.02}[precision]
     assert all(math.isfinite(line["loss"]) and "skipped" not in line for line in history(case["run.dir"])[:3])
 
