@@ -8,7 +8,7 @@ from typing import Any
 
 __all__ = ["NeuroclError", "distributed", "load_encoder", "losses", "open_store"]
 
-_HOMES = {"NeuroclError": "errors", "load_encoder": "models.saved", "open_store": "data.store"}
+_HOMES = {"NeuroclError": "errors", "load_encoder": "models.saved.loading", "open_store": "data.store"}
 
 
 def __getattr__(name: str) -> Any:

@@ -25,7 +25,7 @@ def real_data():
 @pytest.fixture(scope="session")
 def small_store(tmp_path_factory):
     """53 synthetic subjects (37 train) with two visits each, as 16 x 20 x 16 voxels of 12 mm."""
-    from neurocl.data.prepare import prepare
+    from neurocl.data.prepare.pipeline import prepare
     from neurocl.data.synthetic import write_cohort
 
     folder = tmp_path_factory.mktemp("small_store")

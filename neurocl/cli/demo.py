@@ -8,13 +8,13 @@ def command(
     out: Annotated[Path, typer.Option(help="The folder for the scans, the run and the report.")] = Path("demo"),
 ) -> None:
     """Pretrain on a synthetic cohort and judge the result. Needs no data, network or GPU."""
-    from neurocl.config.process import catching_signals
     from neurocl.config.recipe import read_arguments
     from neurocl.data.store import open_store
     from neurocl.engine.hook import Request
-    from neurocl.evaluation.judge import judge_encoder
-    from neurocl.evaluation.summary import print_results
-    from neurocl.models.saved import open_model
+    from neurocl.evaluation.encoder.judge import judge_encoder
+    from neurocl.evaluation.encoder.summary import print_results
+    from neurocl.models.saved.loading import open_model
+    from neurocl.system.process import catching_signals
     from neurocl.training.run import train
     from neurocl.training.stores import make_synthetic_store
 

@@ -13,10 +13,10 @@ def command(
     """Write the encoder's features of each scan as a table."""
     import pandas as pd
 
-    from neurocl.data.source import open_source
-    from neurocl.data.tables import write_table
+    from neurocl.data.prepare.source import open_source
+    from neurocl.data.tables.files import write_table
     from neurocl.models.inference import best_device, run_on_scans
-    from neurocl.models.saved import open_model
+    from neurocl.models.saved.loading import open_model
 
     saved, device = open_model(model), best_device()
     encoder = saved.encoder().to(device)

@@ -16,10 +16,10 @@ def command(
     ] = False,
 ) -> None:
     """Judge a model on subjects that it has not seen; an encoder beside simple controls."""
-    from neurocl.data.source import require_preprocessing
+    from neurocl.data.prepare.source import require_preprocessing
     from neurocl.data.store import open_store
     from neurocl.errors import NeuroclError
-    from neurocl.models.saved import open_model
+    from neurocl.models.saved.loading import open_model
     from neurocl.tasks import find_task
 
     saved, scans = open_model(model), open_store(store)
@@ -30,8 +30,8 @@ def command(
         own_report(saved, scans, out, include_seen)
         return
 
-    from neurocl.evaluation.judge import judge_encoder
-    from neurocl.evaluation.summary import print_results
+    from neurocl.evaluation.encoder.judge import judge_encoder
+    from neurocl.evaluation.encoder.summary import print_results
 
     print_results(judge_encoder(saved, scans, out, target or (), include_seen))
     print(f"See {out / 'report.html'}")

@@ -9,7 +9,7 @@ def command(
     out: Annotated[Path, typer.Option(help="The folder to write.")],
 ) -> None:
     """Write a run's weights and preprocessing as a folder to share."""
-    from neurocl.models.saved import export, open_model
+    from neurocl.models.saved.loading import export, open_model
 
     model = open_model(run)
     export(model, out)

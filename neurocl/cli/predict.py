@@ -22,7 +22,7 @@ def command(
 ) -> None:
     """Predict labels (a table) or masks (on each scan's own grid)."""
     from neurocl.errors import NeuroclError
-    from neurocl.models.saved import open_model
+    from neurocl.models.saved.loading import open_model
     from neurocl.tasks import find_task
 
     saved = open_model(model)

@@ -61,12 +61,12 @@ def command(
     for name in ("sources", "out", "dry_run"):
         options.pop(name, None)
 
-    from neurocl.data import prepare
+    from neurocl.data.prepare import pipeline
 
     if dry_run:
-        scans = prepare.dry_run(sources, **options)
+        scans = pipeline.dry_run(sources, **options)
         print(scans.loc[:, (scans != "").any()].to_csv(sep="\t", index=False), end="")
     elif out is None:
         raise NeuroclError("Name the store to write with --out STORE, or only look with --dry-run.")
     else:
-        prepare.prepare(sources, out, **options)
+        pipeline.prepare(sources, out, **options)

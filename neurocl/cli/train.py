@@ -13,7 +13,7 @@ def command(context: typer.Context) -> None:
     RECIPE is a YAML file or a shipped name (`neurocl configs` lists them). With no arguments, this trains `demo`
     on a synthetic cohort. Example: neurocl train pretrain-cpu data.store=STORE run.dir=RUN train.steps=500
     """
-    from neurocl.config.process import catching_signals
+    from neurocl.system.process import catching_signals
 
     # The exit comes out of budget.margin, and Python would spend it collecting the libraries' objects.
     atexit.register(gc.freeze)

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import islice
 
 import pandas as pd
 
-from neurocl.data.columns import IDENTITY
+from neurocl.data.tables.columns import IDENTITY
 
 
 @dataclass
@@ -30,9 +29,3 @@ def scan_table(rows: Iterable[Mapping[str, str]] | pd.DataFrame) -> pd.DataFrame
     order = [*IDENTITY, *(name for name in table.columns if name not in IDENTITY)]
     table = table.reindex(columns=order).astype(object)
     return table.where(table.notna(), "").reset_index(drop=True)
-
-
-def some(items: Iterable[object], limit: int = 4, separator: str = ", ") -> str:
-    """The first few items, for a message."""
-    first = list(islice(map(str, items), limit + 1))
-    return separator.join(first[:limit] + ["..."] * (len(first) > limit))

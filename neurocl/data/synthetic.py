@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from neurocl.data.tables import write_table
+from neurocl.data.tables.files import write_table
 
 VIEW_MM = np.array([184.0, 216.0, 184.0])
 

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from neurocl.data.sampler import Stream, random_for
+from neurocl.data.sampling.sampler import Stream, random_for
 from neurocl.distributed.ranks import share, split, world_size
 from neurocl.engine.task import Batch, Task
 from neurocl.errors import NeuroclError

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from neurocl.config.settings import Settings
 from neurocl.data.store import Store
 from neurocl.errors import NeuroclError
-from neurocl.models.saved import SavedModel, load_weights
+from neurocl.models.saved.loading import SavedModel, load_weights
 
 
 @dataclass(frozen=True)

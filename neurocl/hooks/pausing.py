@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from neurocl.config.process import signalled
 from neurocl.engine.hook import Figures, Hook, Progress, Request
 from neurocl.engine.task import Batch
 from neurocl.storage.status import STOP_FILE
+from neurocl.system.process import signalled
 
 log = logging.getLogger(__name__)
 

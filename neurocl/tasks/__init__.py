@@ -9,11 +9,11 @@ if TYPE_CHECKING:
     from neurocl.engine.task import Task
 
 TASKS = {
-    "contrastive": "neurocl.tasks.contrastive:Contrastive",
-    "segmentation": "neurocl.tasks.segmentation:Segmentation",
-    "supervised": "neurocl.tasks.supervised:Supervised",
-    "cotraining": "neurocl.tasks.cotraining:Cotraining",
-    "promptable": "neurocl.tasks.promptable:Promptable",
+    "contrastive": "neurocl.tasks.contrastive.task:Contrastive",
+    "segmentation": "neurocl.tasks.segmentation.task:Segmentation",
+    "supervised": "neurocl.tasks.supervised.task:Supervised",
+    "cotraining": "neurocl.tasks.cotraining.task:Cotraining",
+    "promptable": "neurocl.tasks.promptable.task:Promptable",
 }
 
 

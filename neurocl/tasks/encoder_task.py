@@ -7,10 +7,10 @@ from neurocl.augment.apply import augment
 from neurocl.augment.draw import Draw, draw_view
 from neurocl.augment.settings import AugmentSettings
 from neurocl.config.settings import Settings
-from neurocl.data.sampler import Stream, random_for
+from neurocl.data.sampling.sampler import Stream, random_for
 from neurocl.engine.task import Batch, Task
 from neurocl.errors import NeuroclError
-from neurocl.models.encoder import Encoder, EncoderSettings, build_encoder, describe_encoder
+from neurocl.models.encoders.base import Encoder, EncoderSettings, build_encoder, describe_encoder
 
 
 class EncoderTaskSettings(Settings):

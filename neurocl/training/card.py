@@ -5,7 +5,7 @@ from importlib.metadata import version
 from typing import Any
 
 from neurocl.engine.task import Task
-from neurocl.models.saved import SavedModel
+from neurocl.models.saved.loading import SavedModel
 
 log = logging.getLogger(__name__)
 

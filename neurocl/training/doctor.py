@@ -12,8 +12,8 @@ from typing import Literal, NamedTuple
 
 import psutil
 
-from neurocl.config.allocation import allowed_cores
 from neurocl.slurm.client import ask
+from neurocl.system.cores import allowed_cores
 
 _PACKAGES = ("neurocl", "torch", "torchvision", "accelerate", "timm", "monai", "nibabel", "safetensors")
 _LITTLE_DISK = 1 << 30

@@ -6,8 +6,8 @@ from typing import Any
 from neurocl.config.settings import Settings
 from neurocl.engine.task import Task
 from neurocl.errors import NeuroclError
-from neurocl.models.encoder import ARCHITECTURE
-from neurocl.models.saved import SavedModel, open_model
+from neurocl.models.encoders.base import ARCHITECTURE
+from neurocl.models.saved.loading import SavedModel, open_model
 from neurocl.storage.checkpoint import Checkpoint
 from neurocl.tasks import find_task
 

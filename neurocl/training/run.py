@@ -11,7 +11,6 @@ import yaml
 from torch import nn
 
 from neurocl.config.durations import clock
-from neurocl.config.process import start_time
 from neurocl.config.section import nest
 from neurocl.config.settings import Settings
 from neurocl.distributed.ranks import on_leaders, rank
@@ -30,12 +29,13 @@ from neurocl.hooks.records import MetricsFile, StatusFile
 from neurocl.hooks.saving import Saving
 from neurocl.hooks.tensorboard import TensorBoard
 from neurocl.hooks.validation import Validation
-from neurocl.models.saved import SavedModel, load_weights
+from neurocl.models.saved.loading import SavedModel, load_weights
 from neurocl.optim.schedules import warmup_steps
 from neurocl.slurm.deadline import allocation_end
 from neurocl.storage.atomic import write_text
 from neurocl.storage.checkpoint import Checkpoint
 from neurocl.storage.claim import claim
+from neurocl.system.process import start_time
 from neurocl.training.card import build_card
 from neurocl.training.resolve import resolve_alone, resolve_with_parent, task_of
 from neurocl.training.resume import (

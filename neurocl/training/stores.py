@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def make_synthetic_store(folder: Path) -> Path:
-    from neurocl.data.prepare import prepare
+    from neurocl.data.prepare.pipeline import prepare
     from neurocl.data.synthetic import write_cohort
 
     # The manifest is written last, so it marks a whole cohort.

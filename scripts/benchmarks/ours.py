@@ -14,7 +14,7 @@ from neurocl.training.run import build_loop
 
 _OPEN = ExitStack()
 # Every scan trains here, and each loop would warn that none validates.
-logging.getLogger("neurocl.tasks.contrastive_validation").setLevel(logging.ERROR)
+logging.getLogger("neurocl.tasks.contrastive.validation").setLevel(logging.ERROR)
 
 
 def start_loop(work: w.Workload, folder: Path, precision: str, changes: Mapping[str, object] = {}) -> Loop:

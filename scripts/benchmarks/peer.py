@@ -11,9 +11,9 @@ from monai.data import CacheDataset, DataLoader, set_track_meta
 from monai.networks.nets import ResNet, ViT
 from torch import nn
 
-from neurocl.config.allocation import allowed_cores
 from neurocl.data.store import open_store
-from neurocl.models.resnet3d import BLOCKS, replace_norms
+from neurocl.models.encoders.resnet import BLOCKS, replace_norms
+from neurocl.system.cores import allowed_cores
 
 
 def _six_transforms(shape: tuple[int, ...], spacing: float) -> transforms.Compose:

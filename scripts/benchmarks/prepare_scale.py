@@ -19,7 +19,7 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 
-from neurocl.data.prepare import dry_run, prepare
+from neurocl.data.prepare.pipeline import dry_run, prepare
 from neurocl.data.store import open_store
 
 SIDE, SPACING = 16, 12.0

@@ -22,7 +22,7 @@ import torch
 import workloads as w
 from timing import seconds, spread
 
-from neurocl.data.prepare import prepare
+from neurocl.data.prepare.pipeline import prepare
 
 HERE = Path(__file__).parent
 GPUS = torch.cuda.device_count()

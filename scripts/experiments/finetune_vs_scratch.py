@@ -13,9 +13,9 @@ import pandas as pd
 
 from neurocl.config.recipe import read_arguments
 from neurocl.data.store import open_store
-from neurocl.data.tables import write_table
-from neurocl.models.saved import open_model
-from neurocl.tasks.supervised import Supervised
+from neurocl.data.tables.files import write_table
+from neurocl.models.saved.loading import open_model
+from neurocl.tasks.supervised.task import Supervised
 from neurocl.training.run import train
 
 

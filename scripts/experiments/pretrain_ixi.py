@@ -13,8 +13,8 @@ from pathlib import Path
 import pandas as pd
 
 from neurocl.data.store import open_store
-from neurocl.evaluation.judge import judge_encoder
-from neurocl.models.saved import open_model
+from neurocl.evaluation.encoder.judge import judge_encoder
+from neurocl.models.saved.loading import open_model
 
 
 def train(store: Path, run: Path, keys: list[str]) -> float:

@@ -17,11 +17,11 @@ import pandas as pd
 import torch
 
 from neurocl.cli import main as neurocl
-from neurocl.data.prepare import prepare
+from neurocl.data.prepare.pipeline import prepare
 from neurocl.data.store import Store
-from neurocl.models.slide_sam import SlideSam, SlideSamSettings
-from neurocl.models.slide_sam_base import load_sam
-from neurocl.models.slide_sam_sliding import as_image, box_around, grey_range, three_slices
+from neurocl.tasks.promptable.model import SlideSam, SlideSamSettings
+from neurocl.tasks.promptable.pretrained import load_sam
+from neurocl.tasks.promptable.sliding import as_image, box_around, grey_range, three_slices
 
 KEYS = [
     "model.image_size=128",

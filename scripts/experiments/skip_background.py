@@ -15,9 +15,9 @@ import torch
 
 from neurocl import load_encoder, open_store
 from neurocl.config.recipe import read_arguments
-from neurocl.evaluation.probes import cross_validate
-from neurocl.evaluation.scores import probe_scores, subject_weights
-from neurocl.evaluation.targets import read_target
+from neurocl.evaluation.encoder.probes import cross_validate
+from neurocl.evaluation.encoder.targets import read_target
+from neurocl.evaluation.metrics.scores import probe_scores, subject_weights
 from neurocl.models.inference import run_on_scans
 from neurocl.training.run import train
 

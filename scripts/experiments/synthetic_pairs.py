@@ -14,14 +14,14 @@ import torch
 
 from neurocl.config.recipe import read_arguments
 from neurocl.data.store import Store, open_store
-from neurocl.evaluation import retrieval
-from neurocl.evaluation.probes import cross_validate
-from neurocl.evaluation.scores import interval, probe_scores, subject_weights
+from neurocl.evaluation.encoder.probes import cross_validate
+from neurocl.evaluation.encoder.summary import with_interval
+from neurocl.evaluation.encoder.targets import read_target
+from neurocl.evaluation.metrics import retrieval
+from neurocl.evaluation.metrics.scores import interval, probe_scores, subject_weights
 from neurocl.evaluation.subjects import Sample, choose_sample
-from neurocl.evaluation.summary import with_interval
-from neurocl.evaluation.targets import read_target
 from neurocl.models.inference import run_on_scans
-from neurocl.models.saved import open_model
+from neurocl.models.saved.loading import open_model
 from neurocl.training.run import train
 from neurocl.training.stores import make_synthetic_store
 

@@ -3,7 +3,7 @@
 import nibabel as nib
 import numpy as np
 
-from neurocl.data.prepare import prepare
+from neurocl.data.prepare.pipeline import prepare
 
 
 def head(world):

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
-from neurocl.data.conversion import ScanFiles, convert
+from neurocl.data.images.resampling import Grid, resample
+from neurocl.data.images.volumes import UnusableScan, Volume
+from neurocl.data.prepare.conversion import ScanFiles, convert
 from neurocl.data.preprocessing import Preprocessing, standard_shape
-from neurocl.data.resampling import Grid, resample
-from neurocl.data.volumes import UnusableScan, Volume
 from tests.data.scans import centred_affine, head, head_image, save, save_array, world_of
 
 SETTINGS = Preprocessing(spacing=8, shape=(20, 24, 20))

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from neurocl.data.discovery import discover
+from neurocl.data.layouts.discovery import discover
 from neurocl.data.options import Options
-from neurocl.data.prepare import dry_run
+from neurocl.data.prepare.pipeline import dry_run
 from neurocl.errors import NeuroclError
 from tests.data.scans import touch, write
 

@@ -1,7 +1,7 @@
 import pytest
 
-from neurocl.data.identifiers import match_ids
-from neurocl.data.prepare import dry_run
+from neurocl.data.prepare.pipeline import dry_run
+from neurocl.data.tables.identifiers import match_ids
 from neurocl.errors import NeuroclError
 from tests.data.scans import touch, write
 

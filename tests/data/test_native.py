@@ -2,8 +2,8 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from neurocl.data.native import case_names, native_labels, write_mask
-from neurocl.data.prepare import prepare
+from neurocl.data.prepare.pipeline import prepare
+from neurocl.data.store.native import case_names, native_labels, write_mask
 from neurocl.errors import NeuroclError
 from tests.segmented import LABELS, write_cases
 

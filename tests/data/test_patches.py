@@ -6,7 +6,7 @@ import pytest
 import torch
 from monai.inferers import sliding_window_inference
 
-from neurocl.data.patches import Patches, cut
+from neurocl.data.sampling.patches import Patches, cut
 
 
 def patches_of(labels):

@@ -11,10 +11,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from neurocl.data import decoding, shards
-from neurocl.data.prepare import dry_run, prepare
-from neurocl.data.store import open_store
-from neurocl.data.tables import read_table
+from neurocl.data.prepare import decoding
+from neurocl.data.prepare.pipeline import dry_run, prepare
+from neurocl.data.store import open_store, shards
+from neurocl.data.tables.files import read_table
 from neurocl.errors import NeuroclError
 from neurocl.storage.claim import claim
 from tests.conftest import ROOT
@@ -122,8 +122,8 @@ def test_a_rerun_finds_altered_voxels(folder, out):
 
 KILLED = """
 import os, signal, sys
-from neurocl.data import shards
-from neurocl.data.prepare import prepare
+from neurocl.data.store import shards
+from neurocl.data.prepare.pipeline import prepare
 
 assert "torch" not in sys.modules
 append, places = shards.Shards.append, []

@@ -2,9 +2,9 @@ import re
 
 import numpy as np
 
-from neurocl.data import report
+from neurocl.data.images.volumes import read_volume
+from neurocl.data.prepare import report
 from neurocl.data.synthetic import write_cohort
-from neurocl.data.volumes import read_volume
 from tests.data.scans import noise_cohort, prepare_small, save_array, write
 
 

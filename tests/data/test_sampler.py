@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from neurocl.data.sampler import SamplerSettings, SubjectSampler, shuffled_rows
+from neurocl.data.sampling.sampler import SamplerSettings, SubjectSampler, shuffled_rows
 from neurocl.errors import NeuroclError
 
 

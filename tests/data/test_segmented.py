@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from neurocl.data.prepare import prepare
-from neurocl.data.tables import read_table
+from neurocl.data.prepare.pipeline import prepare
+from neurocl.data.tables.files import read_table
 from neurocl.errors import NeuroclError
 from tests.data.scans import centred_affine, save_array, save_noise, world_of, write
 

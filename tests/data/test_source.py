@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from neurocl.data.prepare.source import open_source
 from neurocl.data.preprocessing import Preprocessing
-from neurocl.data.source import open_source
 from neurocl.errors import NeuroclError
 from tests.data.scans import noise_cohort, prepare_small, save_noise, write
 

@@ -1,8 +1,8 @@
 import numpy as np
 
+from neurocl.data.images.volumes import read_volume
 from neurocl.data.synthetic import write_cohort
-from neurocl.data.tables import read_table
-from neurocl.data.volumes import read_volume
+from neurocl.data.tables.files import read_table
 from tests.data.scans import prepare_small
 
 

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from neurocl.data import tables
-from neurocl.data.tables import read_table, write_table
+from neurocl.data.tables import files as tables
+from neurocl.data.tables.files import read_table, write_table
 from neurocl.errors import NeuroclError
 from tests.data.scans import write
 

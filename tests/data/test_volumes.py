@@ -5,7 +5,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from neurocl.data.volumes import UnusableScan, read_header, read_volume
+from neurocl.data.images.volumes import UnusableScan, read_header, read_volume
 from tests.data.scans import head_image, save, save_array, save_noise
 
 

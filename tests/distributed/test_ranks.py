@@ -11,8 +11,8 @@ from neurocl.distributed import gather_with_grad
 from neurocl.distributed.ranks import rank
 from neurocl.losses import eps_sup_info_nce
 from neurocl.storage.checkpoint import list_checkpoints
-from neurocl.tasks.contrastive import Contrastive
-from neurocl.tasks.contrastive_validation import FixedViews
+from neurocl.tasks.contrastive.task import Contrastive
+from neurocl.tasks.contrastive.validation import FixedViews
 from neurocl.training.run import train
 from tests.launching import on_ranks
 from tests.runs import assert_same_history, assert_same_update, build_task, history, small_run, status, train_each

@@ -10,13 +10,13 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from neurocl.config.allocation import allowed_cores
 from neurocl.engine.backend.launch import join_ranks
 from neurocl.engine.feed import plan_chunks
 from neurocl.engine.hook import Progress
 from neurocl.errors import NeuroclError
 from neurocl.hooks.health import Health
 from neurocl.losses import eps_sup_info_nce
+from neurocl.system.cores import allowed_cores
 from neurocl.training.run import build_loop, train
 from tests.runs import RESNET, final_tensors, history, initial_model, relative_error, small_run, status
 

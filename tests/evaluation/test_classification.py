@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from neurocl.evaluation.classification import class_figures, value_figures
+from neurocl.evaluation.metrics.classification import class_figures, value_figures
 
 
 def test_two_classes_by_hand():

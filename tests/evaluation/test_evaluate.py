@@ -11,14 +11,14 @@ import pytest
 import torch
 
 from neurocl.cli import main
-from neurocl.data.prepare import prepare
+from neurocl.data.prepare.pipeline import prepare
 from neurocl.data.store import open_store
 from neurocl.errors import NeuroclError
-from neurocl.evaluation.features import Extractor
-from neurocl.evaluation.judge import judge_encoder
-from neurocl.evaluation.summary import verdict
-from neurocl.models.saved import export, open_model
-from neurocl.tasks.contrastive import Contrastive
+from neurocl.evaluation.encoder.features import Extractor
+from neurocl.evaluation.encoder.judge import judge_encoder
+from neurocl.evaluation.encoder.summary import verdict
+from neurocl.models.saved.loading import export, open_model
+from neurocl.tasks.contrastive.task import Contrastive
 from neurocl.training.run import train
 from tests.runs import initial_model, small_run
 

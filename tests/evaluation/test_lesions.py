@@ -7,8 +7,14 @@ import torch
 from monai.metrics import compute_dice
 from scipy.spatial.distance import pdist
 
-from neurocl.evaluation.lesions import dice_by_label, largest_distance, lesion_measures, mean_of_defined, pet_measures
-from neurocl.evaluation.overlay import BOTH, PREDICTION, TRUTH, overlay
+from neurocl.evaluation.metrics.lesions import (
+    dice_by_label,
+    largest_distance,
+    lesion_measures,
+    mean_of_defined,
+    pet_measures,
+)
+from neurocl.evaluation.segmentation.overlay import BOTH, PREDICTION, TRUTH, overlay
 
 # 2 x 3 x 5 mm, so a voxel is 0.03 ml. The first axis is flipped.
 AFFINE = np.diag([-2.0, 3.0, 5.0, 1.0])

@@ -4,8 +4,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from neurocl.data.store import open_store
 from neurocl.errors import NeuroclError
-from neurocl.evaluation.probes import fit_probes
-from neurocl.models.saved import open_model
+from neurocl.evaluation.encoder.probes import fit_probes
+from neurocl.models.saved.loading import open_model
 from neurocl.training.run import train
 from tests.launching import on_ranks
 from tests.runs import build_task, history, initial_model, small_run

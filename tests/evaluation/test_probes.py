@@ -4,10 +4,10 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import balanced_accuracy_score, mean_absolute_error, r2_score, roc_auc_score
 from sklearn.neighbors import KNeighborsRegressor
 
-from neurocl.evaluation import probes
-from neurocl.evaluation.probes import PENALTIES, assign_folds, cross_validate, fit_probes, standardise
-from neurocl.evaluation.scores import compare, interval, probe_scores, subject_weights
-from neurocl.evaluation.summary import penalty_notes
+from neurocl.evaluation.encoder import probes
+from neurocl.evaluation.encoder.probes import PENALTIES, assign_folds, cross_validate, fit_probes, standardise
+from neurocl.evaluation.encoder.summary import penalty_notes
+from neurocl.evaluation.metrics.scores import compare, interval, probe_scores, subject_weights
 
 
 def problem(rows, size, seed=0):

@@ -6,9 +6,9 @@ import torch
 from scipy.spatial.distance import cdist
 from sklearn.metrics import average_precision_score
 
-from neurocl.evaluation import retrieval
-from neurocl.evaluation.features import MAX_CONTROL_FEATURES, downsampled, outline
-from neurocl.evaluation.judge import judge_retrieval
+from neurocl.evaluation.encoder.features import MAX_CONTROL_FEATURES, downsampled, outline
+from neurocl.evaluation.encoder.judge import judge_retrieval
+from neurocl.evaluation.metrics import retrieval
 
 SUBJECTS = np.arange(45) // 3
 SAME, OTHERS = SUBJECTS[:, None] == SUBJECTS, ~np.eye(45, dtype=bool)

@@ -7,8 +7,8 @@ import pytest
 from neurocl.data.cohort import scan_table
 from neurocl.data.store import Store
 from neurocl.errors import NeuroclError
+from neurocl.evaluation.encoder.targets import read_target
 from neurocl.evaluation.subjects import MAX_SCANS, choose_sample
-from neurocl.evaluation.targets import read_target
 
 
 class Table(Store):

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from neurocl.losses.cotraining import cotraining_loss, disagreement
+from neurocl.tasks.cotraining.loss import cotraining_loss, disagreement
 
 
 def entropy(p):

@@ -4,7 +4,7 @@ from itertools import product
 import pytest
 import torch
 
-from neurocl.losses.promptable import best_candidate_loss
+from neurocl.tasks.promptable.loss import best_candidate_loss
 
 
 def case():

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from neurocl.models.batch_norm import GlobalBatchNorm
-from neurocl.models.encoder import EncoderSettings, build_encoder
-from neurocl.models.resnet3d import StemConvolution
+from neurocl.models.encoders.base import EncoderSettings, build_encoder
+from neurocl.models.encoders.resnet import StemConvolution
+from neurocl.models.norms import GlobalBatchNorm
 
 SHAPE = (19, 24, 17)
 VIT = {"name": "vit-tiny", "width": 16, "depth": 2, "patch_size": 4}

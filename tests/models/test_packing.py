@@ -2,7 +2,7 @@ import pytest
 import torch
 from timm.models.vision_transformer import Block
 
-from neurocl.models.packing import PackedBlock, Packing
+from neurocl.models.encoders.packing import PackedBlock, Packing
 
 COUNTS = [6, 1, 4, 5]
 REAL = torch.arange(6) < torch.tensor(COUNTS)[:, None]

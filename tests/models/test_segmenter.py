@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from neurocl.errors import NeuroclError
-from neurocl.models.segmenter import Segmenter, SegmenterSettings, fold, unfold
-from neurocl.models.segmenter_inference import SegmenterCard
+from neurocl.models.segmentation.inference import SegmenterCard
+from neurocl.models.segmentation.segmenter import Segmenter, SegmenterSettings, fold, unfold
 
 SMALL = {"filters": 4, "levels": 3}
 NETWORKS = [

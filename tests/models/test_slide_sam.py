@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from neurocl.errors import NeuroclError
-from neurocl.models import slide_sam_base
-from neurocl.models.slide_sam import SlideSam, SlideSamSettings
-from neurocl.models.slide_sam_sliding import Prompt, box_around, grey_range, slide
+from neurocl.tasks.promptable import pretrained as slide_sam_base
+from neurocl.tasks.promptable.model import SlideSam, SlideSamSettings
+from neurocl.tasks.promptable.sliding import Prompt, box_around, grey_range, slide
 from tests.tiny_sam import Threshold, write_tiny_sam
 
 transformers = pytest.importorskip("transformers")

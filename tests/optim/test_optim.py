@@ -3,8 +3,8 @@ import torch
 from torch.optim import lr_scheduler
 
 from neurocl.config.settings import OptimSettings
-from neurocl.models.encoder import EncoderSettings, build_encoder
-from neurocl.models.projection import ProjectionModel
+from neurocl.models.encoders.base import EncoderSettings, build_encoder
+from neurocl.models.heads.projection import ProjectionModel
 from neurocl.optim.build import build_optimizer, parameter_groups
 from neurocl.optim.muon import Muon
 from neurocl.optim.schedules import learning_rate

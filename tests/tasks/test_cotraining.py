@@ -5,12 +5,12 @@ import torch
 
 from neurocl.config.recipe import read_arguments
 from neurocl.errors import NeuroclError
-from neurocl.losses.cotraining import disagreement
-from neurocl.models.encoder import EncoderSettings, build_encoder
-from neurocl.models.ensemble import Ensemble, member_settings
-from neurocl.models.predictor import Predictor
-from neurocl.models.saved import export, open_model
-from neurocl.tasks.cotraining import Cotraining
+from neurocl.models.encoders.base import EncoderSettings, build_encoder
+from neurocl.models.heads.predictor import Predictor
+from neurocl.models.saved.loading import export, open_model
+from neurocl.tasks.cotraining.ensemble import Ensemble, member_settings
+from neurocl.tasks.cotraining.loss import disagreement
+from neurocl.tasks.cotraining.task import Cotraining
 from neurocl.training.run import train
 from tests.runs import build_task, final_tensors, history, initial_model, small_run
 

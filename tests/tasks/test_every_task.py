@@ -6,7 +6,7 @@ from types import ModuleType
 
 import pytest
 
-from neurocl.data.prepare import prepare
+from neurocl.data.prepare.pipeline import prepare
 from neurocl.tasks import TASKS
 from neurocl.training.run import train
 from tests.launching import ROOT, on_ranks

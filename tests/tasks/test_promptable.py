@@ -9,12 +9,12 @@ import torch
 
 from neurocl.cli.predict import command as predict
 from neurocl.config.recipe import read_arguments
-from neurocl.data.prepare import prepare
+from neurocl.data.prepare.pipeline import prepare
 from neurocl.data.store import Store
 from neurocl.errors import NeuroclError
-from neurocl.models.saved import export, open_model
-from neurocl.models.slide_sam import load_slide_sam
-from neurocl.tasks.promptable_labels import labelled_slices
+from neurocl.models.saved.loading import export, open_model
+from neurocl.tasks.promptable.labels import labelled_slices
+from neurocl.tasks.promptable.model import load_slide_sam
 from neurocl.training.resolve import resolve
 from neurocl.training.run import train
 from tests import runs
@@ -202,7 +202,7 @@ def test_an_export_rebuilds_the_model_of_its_run(folder, run, tmp_path):
     ],
 )
 def test_predict_writes_the_prompted_block_on_the_source_grid(folder, run, tmp_path, monkeypatch, prompt, block):
-    monkeypatch.setattr("neurocl.tasks.promptable_prediction.load_slide_sam", lambda saved: Threshold())
+    monkeypatch.setattr("neurocl.tasks.promptable.prediction.load_slide_sam", lambda saved: Threshold())
     predict(run, folder / "scan4.nii", tmp_path, **prompt)
     mask, expected = nib.load(tmp_path / "scan4.nii"), np.zeros((32, 30, 12))
     expected[block] = 1

@@ -11,14 +11,14 @@ from monai.losses import DiceCELoss
 from neurocl.cli.evaluate import command as evaluate
 from neurocl.cli.predict import command as predict
 from neurocl.config.recipe import read_arguments
-from neurocl.data.prepare import prepare
+from neurocl.data.prepare.pipeline import prepare
 from neurocl.data.store import Store
 from neurocl.errors import NeuroclError
-from neurocl.evaluation.segmentation import measure_case
-from neurocl.models.saved import export, open_model
-from neurocl.models.segmenter_inference import Ensemble
-from neurocl.tasks.segmentation import Segmentation, split_rows
-from neurocl.tasks.segmentation_sides import sided_pairs
+from neurocl.evaluation.segmentation.report import measure_case
+from neurocl.models.saved.loading import export, open_model
+from neurocl.models.segmentation.inference import Ensemble
+from neurocl.tasks.segmentation.sides import sided_pairs
+from neurocl.tasks.segmentation.task import Segmentation, split_rows
 from neurocl.training.resolve import resolve
 from neurocl.training.run import train
 from tests.launching import on_ranks

@@ -8,12 +8,12 @@ from torch.nn.functional import cross_entropy
 
 from neurocl.cli import main
 from neurocl.config.recipe import read_arguments
-from neurocl.data.prepare import prepare
+from neurocl.data.prepare.pipeline import prepare
 from neurocl.data.store import open_store
 from neurocl.errors import NeuroclError
-from neurocl.models.saved import open_model
-from neurocl.tasks.supervised import Supervised
-from neurocl.tasks.supervised_labels import find_classes, keep_fraction
+from neurocl.models.saved.loading import open_model
+from neurocl.tasks.supervised.labels import find_classes, keep_fraction
+from neurocl.tasks.supervised.task import Supervised
 from neurocl.training.run import train
 from tests.runs import RESNET, build_task, final_tensors, history, initial_model, small_run
 

@@ -6,7 +6,7 @@ import pytest
 
 from neurocl.engine.hook import Hook, Request
 from neurocl.errors import NeuroclError
-from neurocl.models.saved import open_model
+from neurocl.models.saved.loading import open_model
 from neurocl.storage.checkpoint import list_checkpoints
 from neurocl.training.run import train
 from tests.runs import assert_bitwise_equal, history, small_run, status
@@ -52,7 +52,7 @@ class Script(Hook):
             return {"val_mae": error, "val_r2": -error}
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("neurocl.tasks.supervised.Supervised.evaluate", evaluate)
+            patch.setattr("neurocl.tasks.supervised.task.Supervised.evaluate", evaluate)
             return train(keys, [self])
 
 

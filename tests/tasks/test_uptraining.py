@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from scipy import ndimage
 
 from neurocl.config.recipe import read_arguments
-from neurocl.data.prepare import prepare
+from neurocl.data.prepare.pipeline import prepare
 from neurocl.data.synthetic import write_cohort
 from neurocl.errors import NeuroclError
-from neurocl.models.saved import export, open_model
+from neurocl.models.saved.loading import export, open_model
 from neurocl.storage.checkpoint import list_checkpoints
 from neurocl.training.run import build_loop, train
 from tests.runs import RESNET, VIT, assert_bitwise_equal, final_tensors, history, small_run, train_each

@@ -25,7 +25,7 @@ ENDLESS = {"train.steps": 10**9, "eval.every_steps": 10**9}
 RAISES = """
 import os, sys
 from neurocl.cli import main
-from neurocl.tasks.contrastive import Contrastive
+from neurocl.tasks.contrastive.task import Contrastive
 
 load = Contrastive.load
 if os.environ["RANK"] == "1":
@@ -87,7 +87,7 @@ def test_ranks_pause_whether_the_launcher_passes_a_signal_on_or_dies_of_it(small
 
 def test_the_budget_counts_from_the_start_of_the_launcher():
     ask = "import subprocess, sys; subprocess.run([sys.executable, '-c', sys.argv[1]])"
-    answer = "from neurocl.config.process import start_time; print(start_time())"
+    answer = "from neurocl.system.process import start_time; print(start_time())"
     command = [sys.executable, "-c", f"input(); {ask}", answer]
     variables = environment(TORCHELASTIC_RUN_ID="1")
     process = psutil.Popen(command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE)

@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 
-from neurocl.config.process import catching_signals
-from neurocl.data.prepare import prepare
+from neurocl.data.prepare.pipeline import prepare
 from neurocl.data.synthetic import write_cohort
 from neurocl.engine.hook import Request
 from neurocl.errors import NeuroclError
 from neurocl.storage.checkpoint import list_checkpoints
+from neurocl.system.process import catching_signals
 from neurocl.training.run import build_loop, train
 from tests.runs import RESNET, PauseAt, assert_bitwise_equal, history, status
 from tests.training.interruptions import After, Saves, quota, signal_self, stateful_run

@@ -8,12 +8,12 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from neurocl.config.process import catching_signals, start_time
 from neurocl.engine import state
 from neurocl.engine.hook import Request
 from neurocl.errors import NeuroclError
 from neurocl.hooks.pausing import TimeBudget
 from neurocl.storage import checkpoint
+from neurocl.system.process import catching_signals, start_time
 from neurocl.training.run import build_loop, train
 from tests.launching import on_ranks
 from tests.runs import (

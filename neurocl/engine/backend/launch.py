@@ -11,8 +11,8 @@ import torch.distributed as dist
 from accelerate import PartialState
 from accelerate.state import AcceleratorState
 
-from neurocl.config.allocation import allowed_cores
 from neurocl.errors import NeuroclError
+from neurocl.system.cores import allowed_cores
 
 _TAKEN_OVER = ("MIXED_PRECISION", "USE_CPU", "USE_DEEPSPEED", "GRADIENT_", "CONFIG_DS_FIELDS", "DEEPSPEED_")
 _UNSUPPORTED = {

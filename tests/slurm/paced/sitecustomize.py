@@ -19,9 +19,9 @@ def set_limit(minutes):
 if "neurocl.slurm.requeue" in sys.orig_argv:
     set_limit(30)
 elif os.environ.get("RANK") == "0" and not int(os.environ.get("SLURM_RESTART_COUNT", 0)):
-    from neurocl.config.process import start_time
     from neurocl.hooks.pausing import TimeBudget
     from neurocl.slurm.deadline import allocation_end
+    from neurocl.system.process import start_time
 
     def shorten(budget, progress):
         set_limit(math.ceil((time.time() - start_time() + 30) / 60))

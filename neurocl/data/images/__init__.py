@@ -1,0 +1,1 @@
+"""Reading one image, and bringing it onto a grid."""

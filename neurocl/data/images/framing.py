@@ -1,0 +1,60 @@
+"""Choosing the grid on which a scan is stored."""
+
+import math
+
+import nibabel as nib
+import numpy as np
+from scipy import ndimage
+
+from neurocl.data.images.resampling import Grid, centred_grid, resample
+from neurocl.data.images.volumes import Volume
+from neurocl.data.preprocessing import STANDARD_VIEW_MM
+
+# From the top of the scalp to below the cerebellum. What lies lower is neck, and must not pull on the centre.
+HEAD_HEIGHT_MM = 150
+_COARSE_MM = 4
+_MNI_CENTRE = np.array([0.0, -18.0, 18.0])
+
+
+def head_points(tissue: Volume) -> tuple[np.ndarray, np.ndarray]:
+    """Coarse points [N, 3] in millimetres and their weights [N], from a mask of all that is brighter than air."""
+    shape = np.array(tissue.array.shape)
+    steps = np.clip(np.minimum(_COARSE_MM / nib.affines.voxel_sizes(tissue.affine), shape / 16), 1, None)
+    coarse_shape = np.ceil(shape / steps - 1e-3).astype(int)
+    shift = (shape - 1 - steps * (coarse_shape - 1)) / 2
+    coarse = Grid(tuple(coarse_shape), tissue.affine @ nib.affines.from_matvec(np.diag(steps), shift))
+    share = resample(tissue, coarse)
+    # Noise, ghosts and markers are thin or apart from the head: keep the solid parts of some size, and their rims.
+    solid = ndimage.uniform_filter(share, 3, mode="constant") > 0.55
+    parts, count = ndimage.label(solid)
+    if count:
+        sizes = np.bincount(parts[solid])
+        share = share * ndimage.maximum_filter((sizes > sizes.max() / 4)[parts], 5)
+    index = np.nonzero(share > 0.01 * share.max())
+    points, weights = nib.affines.apply_affine(coarse.affine, np.transpose(index)), share[index]
+    # The top of the head is the soft maximum of its heights, so that one voxel more or less moves nothing.
+    heights = points[:, 2] - points[:, 2].max()
+    top = np.average(heights, weights=weights * np.exp(heights / 5)) + 10
+    return points, weights * np.clip((heights - top + HEAD_HEIGHT_MM) / 10 + 0.5, 0, 1)
+
+
+def head_centre(points: np.ndarray, weights: np.ndarray, source: Grid, in_mni_space: bool) -> np.ndarray:
+    """Scans in a template's space are better aligned than centring could make them, so they stay as they are."""
+    centre = np.average(points, axis=0, weights=weights)
+    low, high = source.bounds()
+    if np.allclose(high - low, STANDARD_VIEW_MM, atol=0.01) and np.linalg.norm(centre - (low + high) / 2) < 25:
+        return (low + high) / 2
+    return _MNI_CENTRE if in_mni_space and np.linalg.norm(centre - _MNI_CENTRE) < 25 else centre
+
+
+def foreground_box(tissue: Volume) -> Grid:
+    spans = [np.flatnonzero(tissue.array.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))]
+    start = nib.affines.from_matvec(np.eye(3), [span[0] for span in spans])
+    return Grid(tuple(int(span[-1] - span[0]) + 1 for span in spans), tissue.affine @ start)
+
+
+def covering_grid(source: Grid, spacing: float, shape: tuple[int, ...] | None = None) -> Grid:
+    """The RAS grid around the source's centre; without a shape, the smallest that covers it."""
+    low, high = source.bounds()
+    shape = shape or tuple(max(1, math.ceil(length / spacing - 0.01)) for length in high - low)
+    return centred_grid((low + high) / 2, shape, spacing)

@@ -1,0 +1,101 @@
+"""Moving voxels from one grid to another through their affines."""
+
+from itertools import product
+from typing import NamedTuple
+
+import nibabel as nib
+import numpy as np
+from scipy import ndimage
+
+from neurocl.data.images.volumes import Volume
+
+_MAX_BLENDED_LABELS = 16
+
+
+class Grid(NamedTuple):
+    shape: tuple[int, ...]
+    affine: np.ndarray
+
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """The low and high corner, in millimetres, of the box around the voxels' outer faces."""
+        corners = np.array(list(product(*[(-0.5, size - 0.5) for size in self.shape])))
+        world = nib.affines.apply_affine(self.affine, corners)
+        return world.min(0), world.max(0)
+
+    def contains(self, points: np.ndarray) -> np.ndarray:
+        """Which of the points [N, 3], in millimetres, lie in the grid."""
+        index = nib.affines.apply_affine(np.linalg.inv(self.affine), points)
+        return ((index >= -0.5) & (index <= np.array(self.shape) - 0.5)).all(1)
+
+
+def centred_grid(centre: np.ndarray, shape: tuple[int, ...], spacing: float) -> Grid:
+    return Grid(shape, nib.affines.from_matvec(np.eye(3) * spacing, centre - spacing * (np.array(shape) - 1) / 2))
+
+
+def to_ras(volume: Volume) -> Volume:
+    """The same voxels with axes swapped and flipped to lie nearest to RAS."""
+    turn = nib.io_orientation(volume.affine)
+    affine = volume.affine @ nib.orientations.inv_ornt_aff(turn, volume.array.shape)
+    return Volume(np.ascontiguousarray(nib.apply_orientation(volume.array, turn)), affine)
+
+
+def _axis_weights(positions: np.ndarray, length: int, sigma: float) -> np.ndarray:
+    """[len(positions), length]: smoothing and linear interpolation along one axis."""
+    nearest = positions.round()
+    positions = np.where(np.abs(positions - nearest) < 1e-4, nearest, positions)
+    weights = np.maximum(0, 1 - np.abs(positions.clip(0, length - 1)[:, None] - np.arange(length)))
+    weights[(positions < -0.501) | (positions > length - 0.499)] = 0
+    if sigma:
+        weights = ndimage.gaussian_filter1d(weights, sigma, axis=1, truncate=3)
+    return weights.astype(np.float32)
+
+
+def _covered(tissue: np.ndarray, positions: list[np.ndarray], steps: np.ndarray) -> np.ndarray:
+    """Which new voxels overlap a voxel of `tissue`, or are interpolated from one."""
+    counts = tissue.astype(np.float32)
+    for places, step in zip(positions, steps, strict=True):
+        near = np.abs(places[:, None] - np.arange(len(counts))) < (max(step, 1) + 1) / 2 - 1e-4
+        counts = np.tensordot(counts, near, (0, 1))
+    return counts > 0
+
+
+def resample(volume: Volume, grid: Grid, fill: float = 0.0, smooth: bool = True, spill: bool = True) -> np.ndarray:
+    """Linear interpolation after a Gaussian against aliasing, whose short reach leaves far background exact.
+
+    Without `spill`, and if the grids are parallel, so is every voxel that covers only background.
+    """
+    to_source = np.linalg.inv(volume.affine) @ grid.affine
+    matrix, shift = to_source[:3, :3], to_source[:3, 3]
+    steps = np.linalg.norm(matrix, axis=1)
+    # The width that takes a point spread of one source voxel at half maximum to one of a target voxel.
+    sigmas = np.sqrt(np.maximum(steps**2 - 1, 0)) / 2.355 * (smooth & (steps > 1.01))
+    array = volume.array.astype(np.float32, copy=False)
+    array = array - np.float32(fill) if fill else array
+    if np.abs(matrix - np.diag(matrix.diagonal())).max() * max(grid.shape) < 0.01:
+        positions = [shift[axis] + matrix[axis, axis] * np.arange(grid.shape[axis]) for axis in range(3)]
+        covered = None if spill or not sigmas.any() else _covered(array != 0, positions, steps)
+        for places, sigma in zip(positions, sigmas, strict=True):
+            # Each product consumes the first axis and appends the new one.
+            array = np.tensordot(array, _axis_weights(places, len(array), sigma), (0, 1))
+        if covered is not None:
+            array[~covered] = 0
+    else:
+        array = np.pad(ndimage.gaussian_filter(array, sigmas, truncate=3) if sigmas.any() else array, 1)
+        array = ndimage.affine_transform(array, matrix, shift + 1, grid.shape, order=1)
+    return array + np.float32(fill) if fill else array
+
+
+def resample_labels(volume: Volume, grid: Grid, values: list[int]) -> np.ndarray:
+    """Each voxel takes the label that weighs most there, which gives smoother outlines than the nearest one."""
+    # The nudge settles ties to one side, as otherwise each would go to the background and lesions would shrink.
+    nudged = volume.affine @ nib.affines.from_matvec(np.eye(3), np.full(3, 0.002))
+    if len(values) > _MAX_BLENDED_LABELS:
+        to_source = np.linalg.inv(nudged) @ grid.affine
+        return ndimage.affine_transform(volume.array, to_source, output_shape=grid.shape, order=0, mode="grid-constant")
+    labels = np.zeros(grid.shape, volume.array.dtype)
+    best = resample(Volume(volume.array == 0, nudged), grid, fill=1.0, smooth=False)
+    for value in filter(None, values):
+        weight = resample(Volume(volume.array == value, nudged), grid, smooth=False)
+        labels[weight > best] = value
+        np.maximum(best, weight, out=best)
+    return labels

@@ -1,0 +1,162 @@
+"""A BIDS dataset, raw or derived."""
+
+import json
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from neurocl.config.text import decode_text
+from neurocl.data.cohort import Cohort, scan_table
+from neurocl.data.images.volumes import stem
+from neurocl.data.layouts.listing import Listing
+from neurocl.data.options import Options
+from neurocl.data.tables.files import column_named, read_columns, read_table
+from neurocl.data.tables.labels import join_labels
+from neurocl.errors import NeuroclError, nearest_choice, some
+
+log = logging.getLogger(__name__)
+
+_SCAN = re.compile(r"sub-[^/]+/(ses-[^/]+/)?[a-z]+/sub-[^/]+_[^/]+$")
+_SIDECAR_FIELDS = {
+    "InstitutionName": "site",
+    "Manufacturer": "manufacturer",
+    "ManufacturersModelName": "scanner_model",
+    "MagneticFieldStrength": "field_strength",
+}
+
+
+class _File(NamedTuple):
+    name: str
+    entities: dict[str, str]
+    suffix: str
+
+    @property
+    def space(self) -> str:
+        """As fMRIPrep spells it: `MNI152NLin2009cAsym:res-2`."""
+        finer = [f"{key}-{self.entities[key]}" for key in ("cohort", "res") if key in self.entities]
+        return ":".join([self.entities.get("space", "native"), *finer])
+
+    @property
+    def desc(self) -> str:
+        return self.entities.get("desc", "none")
+
+    @property
+    def acquisition(self) -> frozenset[tuple[str, str]]:
+        return frozenset(item for item in self.entities.items() if item[0] not in ("space", "cohort", "res", "desc"))
+
+
+def _parse(name: str) -> _File:
+    *pairs, suffix = name.rpartition("/")[2].partition(".")[0].split("_")
+    return _File(name, {key: value for key, _, value in (pair.partition("-") for pair in pairs)}, suffix)
+
+
+def is_bids(names: list[str]) -> bool:
+    return sum(bool(_SCAN.match(name)) for name in names) > len(names) / 2
+
+
+def _select(files: list[_File], key: str, wanted: str | None, root: Path) -> list[_File]:
+    if wanted is None:
+        return files
+    bare = wanted.removeprefix(f"{key}-").lower()
+    kept = [file for file in files if f"{getattr(file, key).lower()}:".startswith(f"{bare}:")]
+    if not kept:
+        choices = nearest_choice(wanted, sorted({getattr(file, key) for file in files}))
+        raise NeuroclError(f"{root} has no scans with --{key} {wanted}. {choices}")
+    return kept
+
+
+def _refuse_versions(files: list[_File], root: Path) -> None:
+    for key in ("space", "desc"):
+        versions = defaultdict(set)
+        for file in files:
+            versions[file.acquisition].add(getattr(file, key))
+        if several := sorted({value for values in versions.values() if len(values) > 1 for value in values}):
+            choices = " or ".join(f"--{key} {value}" for value in several)
+            raise NeuroclError(f"{root} holds each scan in more than one {key}. Choose one: {choices}.")
+
+
+def _sidecar_reader(root: Path, listing: Listing) -> Callable[[_File], dict[str, str]]:
+    @lru_cache(64)
+    def sidecars(folder: str) -> list[_File]:
+        names = [folder + name for name in listing.sidecars[folder]]
+        return sorted(map(_parse, names), key=lambda file: len(file.entities))
+
+    @lru_cache(64)
+    def scanner_fields(name: str) -> dict[str, str]:
+        try:
+            with open(f"{root}/{name}", "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs as much as the read)
+                content: dict[str, Any] = dict(json.loads(decode_text(file.read(), root)))
+        except (OSError, ValueError, TypeError, NeuroclError):
+            log.warning("The sidecar %s is not readable JSON and is ignored.", root / name)
+            return {}
+        return {column: str(content[key]).strip() for key, column in _SIDECAR_FIELDS.items() if content.get(key)}
+
+    def read(scan: _File) -> dict[str, str]:
+        """BIDS inheritance: sidecars apply from the root down, and the nearest wins."""
+        fields, folder = dict[str, str](), ""
+        for part in scan.name.split("/"):
+            for sidecar in sidecars(folder) if folder in listing.sidecars else ():
+                if sidecar.suffix == scan.suffix and sidecar.entities.items() <= scan.entities.items():
+                    fields |= scanner_fields(sidecar.name)
+            folder += f"{part}/"
+        return fields
+
+    return read
+
+
+def _join_tables(scans: pd.DataFrame, root: Path) -> pd.DataFrame:
+    # A derivative seldom repeats the tables of the dataset that it lies in.
+    raw = next((folder.parent for folder in (root, root.parent) if folder.name == "derivatives"), root)
+    home = root if (root / "participants.tsv").exists() else raw
+    paths = [home / "participants.tsv", *sorted(home.glob("phenotype/[!.]*.tsv")), home / "sessions.tsv"]
+    tables = [(path, read_table(path)) for path in paths if path.is_file()]
+    visits = []
+    for name in scans["subject"].unique():
+        if (path := home / f"{name}/{name}_sessions.tsv").is_file():
+            columns = read_columns(path)
+            rows = zip(*columns.values(), strict=True)
+            visits += [dict(zip(columns, row, strict=True), participant_id=name) for row in rows]
+    if visits:
+        tables.append((home / "sub-*/*_sessions.tsv", pd.DataFrame(visits, dtype=object).fillna("")))
+    for path, table in tables:
+        try:
+            scans = join_labels(scans, table, path, id_column=column_named(table, "participant_id"))
+        except NeuroclError as error:
+            log.warning("%s", error)
+    return scans
+
+
+def read_bids(root: Path, listing: Listing, options: Options, need_subjects: bool) -> Cohort:
+    names = listing.images
+    everything = [_parse(name) for name in names if _SCAN.match(name)]
+    if strays := [name for name in names if not _SCAN.match(name) and stem(name).endswith(f"_{options.suffix}")]:
+        log.warning("%d scans lie outside the BIDS layout and are passed over: %s.", len(strays), some(strays, 2))
+    files = [file for file in everything if file.entities.get("part", "mag") == "mag" and "sub" in file.entities]
+    for key in ("suffix", "space", "desc"):
+        files = _select(files, key, getattr(options, key), root)
+    if need_subjects:
+        _refuse_versions(files, root)
+    masks = {(f.acquisition, f.space): f.name for f in everything if f.suffix == "mask" and f.desc == "brain"}
+    scanner = _sidecar_reader(root, listing)
+    rows = []
+    for file in files:
+        subject, session, *_ = file.name.split("/")
+        session = session if session.startswith("ses-") else ""
+        if subject != f"sub-{file.entities['sub']}":
+            log.warning("%s names another subject than its folder; the folder's is used.", root / file.name)
+        row = {"path": f"{root}/{file.name}", "subject": subject, "session": session} | scanner(file)
+        if options.brain_mask and (mask := masks.get((file.acquisition, file.space))):
+            row["mask"] = f"{root}/{mask}"
+        rows.append(row)
+    scans = scan_table(rows)
+    # The institution stands in for the site only where no table names one.
+    institutions, scans["site"] = scans["site"].copy(), ""
+    scans = _join_tables(scans, root)
+    scans["site"] = scans["site"].where(scans["site"] != "", institutions)
+    return Cohort(scans, f"the BIDS names ({files[0].suffix})")

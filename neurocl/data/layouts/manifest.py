@@ -1,0 +1,99 @@
+"""A table that lists the scans."""
+
+import logging
+import os
+import re
+from collections import Counter
+from pathlib import Path
+from urllib.parse import unquote
+
+import pandas as pd
+
+from neurocl.data.cohort import Cohort, scan_table
+from neurocl.data.layouts.listing import absolute
+from neurocl.data.options import Options
+from neurocl.data.tables.columns import SESSION_NAMES, SUBJECT_NAMES, find_column, is_file_column
+from neurocl.data.tables.files import column_named, read_table
+from neurocl.errors import NeuroclError, some
+
+log = logging.getLogger(__name__)
+
+_SPELLINGS = {
+    "path": ("path", "file_path", "filename", "file", "image", "image_path"),
+    "session": SESSION_NAMES,
+    "site": ("site", "site_id"),
+    "split": ("split",),
+    "mask": ("mask",),
+    "segmentation": ("segmentation",),
+}
+
+
+def _subject_column(table: pd.DataFrame, path: Path, options: Options) -> str | None:
+    if options.id_column and column_named(table, options.id_column):
+        return find_column(table, options.id_column, path)
+    if plain := column_named(table, "subject"):
+        return plain
+    candidates = [found for name in SUBJECT_NAMES if (found := column_named(table, name))]
+    if len({tuple(pd.factorize(table[name])[0]) for name in candidates}) > 1:
+        raise NeuroclError(f"{path}: {' or '.join(candidates)} could name the subject. Choose with --id-column.")
+    return candidates[0] if candidates else column_named(table, "id")
+
+
+def _located(cell: str, folder: Path) -> str:
+    if not cell:
+        return ""
+    cell = unquote(cell.removeprefix("file://")) if cell.startswith("file:///") else cell
+    if "\\" in cell and not os.path.lexists(folder / cell):
+        cell = cell.replace("\\", "/")
+    return str(absolute(folder / (os.path.expanduser(cell))))  # noqa: PTH111 (Path's raises for an unknown user)
+
+
+def read_manifest(path: Path, options: Options, need_subjects: bool) -> Cohort:
+    table = read_table(path)
+    renamed = {name: f"path_{name[5:].lower()}" for name in table if re.fullmatch(r"(?i)path[_ -].+", name)}
+    channels = tuple(name[5:] for name in renamed.values())
+    for role, spellings in _SPELLINGS.items():
+        if role == "session" and options.session_column:
+            spellings = (options.session_column, *spellings)
+        if found := column_named(table, *(spellings[:1] if role == "path" and channels else spellings)):
+            renamed[found] = role
+    if not channels and "path" not in renamed.values():
+        raise NeuroclError(
+            f"{path} has no `path` column; its header reads: {some(table.columns, 8)}. A manifest needs `path` "
+            "(or `path_<channel>`) and `subject`. A table of labels goes after --labels."
+        )
+    if subject := _subject_column(table, path, options):
+        renamed[subject] = "subject"
+    elif need_subjects:
+        raise NeuroclError(f"{path} has no `subject` column, only {some(table.columns, 8)}. Name one with --id-column.")
+    displaced = {name: f"{name}_in_manifest" for name in table if name not in renamed and name in renamed.values()}
+    table = table.rename(columns=renamed | displaced)
+    for name in filter(is_file_column, list(table.columns)):
+        table[name] = [_located(cell, path.parent) for cell in table[name]]
+    if channels:
+        if "path" in table and not any(table["path"].equals(table[f"path_{channel}"]) for channel in channels):
+            raise NeuroclError(
+                f"{path} has both `path` and path_{channels[0]}. Name each channel's column path_<name>."
+            )
+        table["path"] = table[f"path_{channels[0]}"]
+    table = scan_table(table)
+    if not need_subjects:
+        table["subject"] = table["subject"].where(table["subject"] != "", table["path"])
+
+    cohort = Cohort(_without_repeats(table, path), f"the column {subject}", channels or ("image",))
+    needed = [*([f"path_{channel}" for channel in channels] or ["path"]), "subject"]
+    gaps = [[name for name in needed if not row[name]] for row in cohort.scans[needed].to_dict("records")]
+    unnamed = cohort.scans["path"] == ""
+    cohort.scans.loc[unnamed, "path"] = [f"{path}, subject {name}" for name in cohort.scans.loc[unnamed, "subject"]]
+    cohort.leave_out(f"no {' or '.join(gap)} in the manifest" if gap else "" for gap in gaps)
+    spellings_of = Counter(name.lower() for name in set(cohort.scans["subject"]))
+    if alike := sorted(name for name, count in spellings_of.items() if count > 1):
+        log.warning("%s: IDs that differ only in letter case count as different people: %s.", path, some(alike))
+    return cohort
+
+
+def _without_repeats(table: pd.DataFrame, path: Path) -> pd.DataFrame:
+    distinct = table.drop_duplicates(ignore_index=True)
+    if len(distinct) < len(table):
+        log.warning("%s repeats %d rows; each is used once.", path, len(table) - len(distinct))
+    return distinct

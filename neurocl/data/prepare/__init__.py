@@ -1,0 +1,1 @@
+"""From listed scans to a published store."""

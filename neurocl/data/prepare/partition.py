@@ -1,0 +1,114 @@
+"""The split of each scan in a store: what the user fixed, what was frozen before, and a draw for the rest."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from neurocl.data.options import Options
+from neurocl.data.splits import SPLITS, assign_splits, split_shares
+from neurocl.data.tables.columns import find_column, typed
+from neurocl.errors import NeuroclError, nearest_choice, some
+
+log = logging.getLogger(__name__)
+
+_SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
+_QUANTILES = 5
+
+
+def requested_splits(scans: pd.DataFrame, options: Options) -> dict[str, str]:
+    """The splits that a `split` column and held-out sites dictate. Checks every split option, as it needs no voxels."""
+    split_shares(options.fractions)
+    _strata(scans, options.stratify)
+    sides = defaultdict(set)
+    for subject, cell in zip(scans["subject"], scans["split"], strict=True):
+        if cell:
+            if (split := _SPELLINGS.get(cell.lower(), cell.lower())) not in SPLITS:
+                raise NeuroclError(f"The split of {subject} is {cell}. {nearest_choice(cell, SPLITS)}")
+            sides[subject].add(split)
+    if leaks := [f"{subject} ({' and '.join(sorted(s))})" for subject, s in sides.items() if len(s) > 1]:
+        raise NeuroclError(
+            f"Leakage: the split column puts a subject on two sides: {some(leaks)}. Give each one split."
+        )
+    requested = {subject: splits.pop() for subject, splits in sides.items()}
+    sites = sorted(set(scans["site"]) - {""})
+    for site in options.hold_out_site:
+        held = scans.loc[scans["site"].str.lower() == site.lower(), "subject"]
+        if held.empty:
+            remedy = nearest_choice(site, sites) if sites else "The scans need a `site` column."
+            raise NeuroclError(f"--hold-out-site {site}: there is no such site. {remedy}")
+        if clash := [subject for subject in held if requested.get(subject, "test") != "test"]:
+            raise NeuroclError(f"--hold-out-site {site} contradicts the split column for {some(clash)}. Drop one.")
+        requested |= dict.fromkeys(held, "test")
+    return requested
+
+
+def _strata(scans: pd.DataFrame, columns: Sequence[str]) -> dict[str, str]:
+    strata: dict[str, str] = defaultdict(str)
+    for column in columns:
+        values = typed(scans[find_column(scans, column, "--stratify: the cohort")]).groupby(scans["subject"]).first()
+        if values.dtype == float and values.nunique() > 2 * _QUANTILES:
+            values = pd.qcut(values, _QUANTILES, labels=False, duplicates="drop")
+        for subject, value in values.items():
+            strata[str(subject)] += f"{value}/"
+    return strata
+
+
+def identical_scans(digests: Sequence[str]) -> list[list[int]]:
+    """The groups of rows that have the same voxels."""
+    digest = pd.Series(digests)
+    repeated = digest[digest.duplicated(keep=False)]
+    return [list(rows) for rows in repeated.groupby(repeated, sort=False).groups.values()]
+
+
+def _one_person(subjects: list[str], twins: list[list[int]]) -> dict[str, str]:
+    """Subjects that share a scan are drawn together, under one of their names."""
+    leader = {subject: subject for subject in subjects}
+
+    def find(name: str) -> str:
+        while leader[name] != name:
+            name = leader[name]
+        return name
+
+    for rows in twins:
+        names = {find(subjects[row]) for row in rows}
+        leader |= dict.fromkeys(names, min(names))
+    return {subject: find(subject) for subject in leader}
+
+
+def settle_splits(scans: pd.DataFrame, digests: list[str], options: Options, earlier: dict[str, Any]) -> dict[str, Any]:
+    """Fill `scans['split']`, and return what the store must remember to keep it frozen."""
+    subjects = list(scans["subject"])
+    drawn_by = [list(options.fractions), options.seed, sorted(options.stratify), sorted(options.hold_out_site)]
+    frozen: dict[str, str] = {}
+    if earlier and not options.resplit:
+        # A subject whose ID changed, as when a second cohort joins, is known by its voxels.
+        by_voxels = dict(zip(earlier["digest"], earlier["scans"]["split"], strict=True))
+        frozen = {
+            name: by_voxels[digest] for name, digest in zip(subjects, digests, strict=True) if digest in by_voxels
+        }
+        frozen |= earlier["splits"]["subjects"]
+        if earlier["splits"]["drawn_by"] != drawn_by:
+            log.warning(
+                "The split options changed, but subjects already in the store keep theirs. --resplit draws anew."
+            )
+    requested = requested_splits(scans, options)
+
+    shares = split_shares(options.fractions)
+    if options.hold_out_site and (rest := 1 - shares.pop("test", 0)):
+        shares = {split: share / rest for split, share in shares.items()}
+    person = _one_person(subjects, identical_scans(digests))
+    fixed = {person[name]: split for given in (frozen, requested) for name, split in given.items() if name in person}
+    drawn = assign_splits(person.values(), shares, options.seed, fixed=fixed, strata=_strata(scans, options.stratify))
+    splits = frozen | {name: frozen.get(name, drawn[person[name]]) for name in person} | requested
+    scans["split"] = pd.Series([splits[name] for name in subjects], dtype=object)
+    if earlier:
+        before = set(zip(earlier["digest"], earlier["scans"]["split"], strict=True))
+        known = set(earlier["digest"])
+        rows = zip(subjects, digests, strict=True)
+        if moved := {name for name, digest in rows if digest in known and (digest, splits[name]) not in before}:
+            message = "%d subjects change split (%s). Models trained on the earlier store may have seen them."
+            log.warning(message, len(moved), some(sorted(moved)))
+    return {"subjects": splits, "drawn_by": drawn_by}

@@ -1,0 +1,1 @@
+"""Which scans and patches make up a step."""

@@ -1,1 +1,0 @@
-"""One reader for each way of laying scans out. Each returns a `Cohort`; `neurocl.data.discovery` chooses."""

@@ -1,0 +1,80 @@
+"""Taking predictions from a store's grid back to each scan's own, and writing them as NIfTI masks."""
+
+import gzip
+import os
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+
+from neurocl.data.images.resampling import Grid, resample, resample_labels
+from neurocl.data.images.volumes import Volume, stem
+from neurocl.data.store.reader import Store
+from neurocl.data.tables.columns import is_file_column
+from neurocl.errors import NeuroclError
+from neurocl.storage.atomic import write_bytes
+
+
+@lru_cache(maxsize=1)
+def case_names(store: Store) -> list[str]:
+    """Each row's file name without extension, behind as many of its folders as it takes to tell the rows apart."""
+    paths = [Path(path).absolute() for path in store.scans["path"]]
+    folders = defaultdict(list)
+    for path in paths:
+        folders[stem(path.name).casefold()].append(path.parent)
+    roots = {name: os.path.commonpath(found) for name, found in folders.items()}
+    names = [stem(path.relative_to(roots[stem(path.name).casefold()]).as_posix()) for path in paths]
+    counts = Counter(name.casefold() for name in names)
+    return [name if counts[name.casefold()] == 1 else f"{name}_row{row}" for row, name in enumerate(names)]
+
+
+@lru_cache(maxsize=1)
+def _source_files(store: Store) -> set[Path]:
+    columns = filter(is_file_column, store.scans.columns)
+    return {Path(path).resolve() for column in columns for path in store.scans[column] if path}
+
+
+def mask_path(store: Store, row: int, out_dir: Path) -> Path:
+    extension = ".nii" if store.scans["path"].iloc[row].endswith(".nii") else ".nii.gz"
+    path = Path(out_dir) / f"{case_names(store)[row]}{extension}"
+    if path.resolve() in _source_files(store):
+        raise NeuroclError(f"A mask would overwrite the input {path}. Choose another folder for --out.")
+    return path
+
+
+def native_labels(store: Store, row: int, probabilities: np.ndarray, values: Sequence[int]) -> np.ndarray:
+    """The likeliest of `values` on the source's grid, from `probabilities [K, X, Y, Z]` with the background first."""
+    grid, affine = Grid(*store.source_grid(row)), store.affine(row)
+    labels = np.zeros(grid.shape, np.min_scalar_type(max(values)))
+    best = resample(Volume(probabilities[0], affine), grid, fill=1.0, smooth=False)
+    for value, probability in zip(values[1:], probabilities[1:], strict=True):
+        weight = resample(Volume(probability, affine), grid, smooth=False)
+        labels[weight > best] = value
+        np.maximum(best, weight, out=best)
+    return labels
+
+
+def write_native_mask(store: Store, row: int, labels: np.ndarray, out_dir: Path) -> Path:
+    """Write `labels` that already lie on the source's grid."""
+    path, affine = mask_path(store, row, out_dir), store.source_grid(row)[1]
+    image = nib.Nifti1Image(labels.astype(np.uint8 if labels.max() < 256 else np.int32), affine)
+    # Viewers differ in which of the two forms they trust.
+    image.set_qform(affine, "scanner")
+    image.set_sform(affine, "scanner")
+    image.header.set_xyzt_units("mm")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    content = image.to_bytes()
+    write_bytes(path, gzip.compress(content, 3, mtime=0) if path.suffix == ".gz" else content)
+    return path
+
+
+def write_mask(store: Store, row: int, labels: np.ndarray, out_dir: Path) -> Path:
+    """Write integer or boolean `labels [X, Y, Z]` of the store's grid on the source's grid, named as its scan."""
+    if labels.shape != (stored := store.voxels(row).shape[1:]):
+        raise ValueError(f"labels of shape {labels.shape} do not lie on the stored grid {stored}")
+    volume = Volume(labels.astype(np.int32), store.affine(row))
+    native = resample_labels(volume, Grid(*store.source_grid(row)), np.unique(volume.array).tolist())
+    return write_native_mask(store, row, native, out_dir)

@@ -1,0 +1,168 @@
+"""Reading a prepared store. docs/store-format.md describes its files."""
+
+import hashlib
+import json
+import logging
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from neurocl.data.preprocessing import Preprocessing
+from neurocl.data.splits import SPLITS
+from neurocl.data.tables import columns
+from neurocl.errors import NeuroclError, nearest_choice
+
+if TYPE_CHECKING:
+    import torch
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+INDEX, SHARDS = "store.json", "shards"
+
+
+def is_store(path: Path) -> bool:
+    return (path / INDEX).is_file() or any((path / SHARDS).glob("*.voxels"))
+
+
+def _damaged(path: Path, what: str) -> NeuroclError:
+    return NeuroclError(f"The store {path} is damaged: {what}. Run the same `neurocl prepare` again to mend it.")
+
+
+class NewerFormat(NeuroclError):
+    """The store is not damaged, so `prepare` must not write over it."""
+
+
+def read_index(path: Path) -> dict[str, Any]:
+    if not (path / INDEX).is_file():
+        if (path / SHARDS).is_dir():
+            raise NeuroclError(f"The store {path} is not finished. Run the same `neurocl prepare` again.")
+        raise NeuroclError(f"There is no store at {path}. Make one with `neurocl prepare SOURCE --out {path}`.")
+    try:
+        index = json.loads((path / INDEX).read_bytes())
+        version = index["format_version"]
+    except (ValueError, KeyError, TypeError):
+        raise _damaged(path, f"{INDEX} cannot be read") from None
+    if version != FORMAT_VERSION:
+        raise NewerFormat(f"{path} has store format {version}, and this neurocl reads {FORMAT_VERSION}. Upgrade it.")
+    return index
+
+
+class Store:
+    """Scans in RAS at one spacing, read from memory maps. Row i of `scans` describes `store[i]`."""
+
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+        index = read_index(self.path)
+        self.preprocessing = Preprocessing.model_validate(index["preprocessing"])
+        self.fingerprint: str = index["fingerprint"]
+        self.scans = pd.DataFrame(index["scans"], dtype=object)
+        self.label_values: list[int] = index["label_values"]
+        self.label_names = {int(value): name for value, name in index["label_names"].items()}
+        self._places: list[tuple[str, int]] = list(zip(index["shard"], index["line"], strict=True))
+        self._maps: dict[str, np.ndarray] = {}
+        self._records: dict[str, list[bytes]] = {}
+        for name, shard in index["shards"].items():
+            voxels = self.path / SHARDS / f"{name}.voxels"
+            try:
+                size, records = voxels.stat().st_size, voxels.with_suffix(".jsonl").read_bytes()
+            except FileNotFoundError as error:
+                raise _damaged(self.path, f"{error.filename} is missing") from None
+            if size < shard["bytes"]:
+                raise _damaged(
+                    self.path, f"the shard {voxels.name} is truncated ({size:,} of {shard['bytes']:,} bytes)"
+                )
+            if checksum(records) != shard["records"]:
+                raise _damaged(self.path, f"{name}.jsonl is truncated or altered")
+            self._maps[name] = np.asarray(np.memmap(voxels, np.uint8, "r"))
+            self._records[name] = records.split(b"\n")
+        table = self.path / "scans.tsv"
+        if table.is_file() and checksum(table.read_bytes()) != index["scans_tsv"]:
+            log.warning("%s was changed, but it is only a copy. Set labels and splits with `prepare --labels`.", table)
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        # A DataLoader's workers must map the shards again, not receive a copy of them.
+        return Store, (self.path,)
+
+    def __repr__(self) -> str:
+        return f"Store({str(self.path)!r}, {len(self)} scans, {self.preprocessing})"
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, row: int) -> "torch.Tensor":
+        """float32 [C, X, Y, Z]."""
+        import torch
+
+        return torch.from_numpy(np.array(self.voxels(row))).float()
+
+    def record(self, row: int) -> dict[str, Any]:
+        """What `prepare` noted about the row."""
+        shard, line = self._places[row]
+        return json.loads(self._records[shard][line])
+
+    def _view(self, row: int, offset: int, shape: list[int], dtype: str) -> np.ndarray:
+        return np.ndarray(shape, dtype, self._maps[self._places[row][0]], offset)
+
+    def voxels(self, row: int) -> np.ndarray:
+        """A read-only float16 view [C, X, Y, Z] of the memory map."""
+        record = self.record(row)
+        return self._view(row, record["offset"], record["shape"], "<f2")
+
+    def has_segmentation(self, row: int) -> bool:
+        return "label_type" in self.record(row)
+
+    def segmentation(self, row: int) -> np.ndarray:
+        """A read-only integer view [X, Y, Z] with the source's label values."""
+        record = self.record(row)
+        if "label_type" not in record:
+            raise NeuroclError(f"{self.scans['path'].iloc[row]} has no segmentation in {self.path}.")
+        offset = record["offset"] + 2 * math.prod(record["shape"])
+        return self._view(row, offset, record["shape"][1:], record["label_type"])
+
+    def digest(self, row: int) -> str:
+        """A hash of the source's voxels: the same at any spacing, under any name and in any axis order."""
+        return self.record(row)["digest"]
+
+    def affine(self, row: int) -> np.ndarray:
+        """4x4, from stored voxels to the source's world in millimetres."""
+        affine = np.diag([self.preprocessing.spacing] * 3 + [1.0])
+        affine[:3, 3] = self.record(row)["origin"]
+        return affine
+
+    def source_grid(self, row: int) -> tuple[tuple[int, int, int], np.ndarray]:
+        """The first channel's shape and affine, in its file's axis order and in millimetres."""
+        record = self.record(row)
+        return tuple(record["source_shape"]), np.array([*record["source_affine"], [0, 0, 0, 1]])
+
+    def source_paths(self, row: int) -> dict[str, Path]:
+        """The file of each channel, and of the `mask` and the `segmentation` where the row has them."""
+        scan = self.scans.iloc[row]
+        paths = {name: scan.get(f"path_{name}") or scan["path"] for name in self.preprocessing.channels}
+        paths |= {role: scan[role] for role in ("mask", "segmentation") if scan.get(role)}
+        return {name: Path(path) for name, path in paths.items()}
+
+    def rows(self, *splits: str) -> np.ndarray:
+        """The rows of the given splits in order; all rows if none is given."""
+        for split in set(splits) - set(SPLITS):
+            raise NeuroclError(f"There is no split {split}. {nearest_choice(split, SPLITS)}")
+        return np.flatnonzero(self.scans["split"].isin(splits or SPLITS))
+
+    @property
+    def label_columns(self) -> list[str]:
+        return columns.label_columns(self.scans.columns)
+
+    def label(self, column: str) -> pd.Series:
+        """Floats if every value is a number, else text; NaN where missing."""
+        return columns.typed(self.scans[columns.find_column(self.scans, column, f"The store {self.path}")])
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def open_store(path: Path | str) -> Store:
+    return Store(path)

@@ -1,0 +1,1 @@
+"""Tables of scans and labels, as spreadsheets save them."""

@@ -1,0 +1,222 @@
+"""Tables as spreadsheets save them, read as text; and tables that are safe to open in one."""
+
+import csv
+import datetime
+import io
+import logging
+import re
+import unicodedata
+import warnings
+import zipfile
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+
+import pandas as pd
+
+from neurocl.config.text import decode_text
+from neurocl.data.tables.cells import NUMBER, has_decimal_commas, plain_values
+from neurocl.errors import NeuroclError
+from neurocl.storage.atomic import write_bytes
+
+log = logging.getLogger(__name__)
+
+MAX_TABLE_BYTES = 256 * 2**20
+MAX_CELLS = 20_000_000
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xlsm", ".xls", ".ods")
+
+_SEPARATORS = "\t;,|"
+_FORMULA = re.compile(r"'*\s*[=+\-@]")
+_INVISIBLE = str.maketrans({"\xa0": " ", "\u202f": " ", "\u200b": None, "\ufeff": None, "\u2212": "-"})
+
+Row = tuple[int, list[str]]  # the line's number, and its cells
+
+
+def read_table(path: Path) -> pd.DataFrame:
+    """A CSV, TSV or xlsx table. Every cell is text, '' where missing, and numbers have a decimal point."""
+    return pd.DataFrame(read_columns(Path(path)), dtype=object)
+
+
+def read_columns(path: Path) -> dict[str, list[str]]:
+    try:
+        if path.stat().st_size > MAX_TABLE_BYTES:
+            raise _too_large(path)
+        raw = path.read_bytes()
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        raise NeuroclError(f"There is no table at {path}.") from None
+    if raw.startswith(b"\xd0\xcf\x11\xe0"):
+        raise NeuroclError(f"{path} is an old or password-protected Excel file. Save it as .xlsx or CSV.")
+    rows, separator = (_sheet_rows(raw, path), "") if raw.startswith(b"PK\x03\x04") else _text_rows(raw, path)
+    if not rows:
+        raise NeuroclError(f"{path} is empty. It needs a header row and a row for each entry.")
+    start = _header_index(rows)
+    header = [" ".join(name.split()) for name in rows[start][1]]
+    if len(header) * len(rows) > MAX_CELLS:
+        raise _too_large(path)
+    body = _body(rows[start + 1 :], rows[start][1], separator, path)
+    columns: dict[str, list[str]] = {}
+    seen: dict[str, list[str]] = {}
+    for index, name in enumerate(header):
+        cells = [row[index] if index < len(row) else "" for row in body]
+        if not name:
+            if index and any(cells):
+                log.warning("%s: column %d has no name and is ignored.", path, index + 1)
+        elif name.lower() not in seen:
+            seen[name.lower()] = cells
+            columns[name] = cells
+        elif seen[name.lower()] != cells:
+            raise NeuroclError(f"{path} has two different columns named {name}. Rename one.")
+    commas = has_decimal_commas(columns.values())
+    return {name: plain_values(cells, commas, f"{path}: column {name}") for name, cells in columns.items()}
+
+
+def write_table(frame: pd.DataFrame, path: Path) -> None:
+    """Write a TSV file atomically. Text that a spreadsheet would run gets a leading `'`, which `read_table` removes."""
+    safe = frame.rename(columns=_escaped)
+    for name in safe.columns:
+        if not pd.api.types.is_numeric_dtype(safe[name]):
+            safe[name] = safe[name].astype(object).map(_escaped)
+    text = safe.to_csv(sep="\t", index=False, lineterminator="\n")
+    write_bytes(Path(path), text.encode(errors="backslashreplace"))
+
+
+def column_named(frame: pd.DataFrame, *names: str) -> str | None:
+    """The first of the names that the table has, whatever its letter case and punctuation."""
+    columns = {re.sub(r"[\W_]", "", column.lower()): column for column in reversed(frame.columns)}
+    return next((columns[key] for name in names if (key := re.sub(r"[\W_]", "", name.lower())) in columns), None)
+
+
+def _escaped(cell: object) -> object:
+    if not isinstance(cell, str):
+        return cell
+    cell = cell.replace("\r\n", "\n").replace("\r", "\n")
+    return f"'{cell}" if _FORMULA.match(cell) and not NUMBER.fullmatch(cell) else cell
+
+
+def _too_large(path: Path) -> NeuroclError:
+    return NeuroclError(
+        f"{path} is over the limit for a table ({MAX_TABLE_BYTES >> 20} MiB or {MAX_CELLS:,} cells). "
+        "Keep only the columns that you need."
+    )
+
+
+def _clean(cell: str) -> str:
+    cell = (cell if cell.isascii() else unicodedata.normalize("NFC", cell.translate(_INVISIBLE))).strip()
+    if cell.startswith("'") and _FORMULA.match(cell):
+        return cell[1:]
+    # Exporters write ="0050002" to keep the zeros.
+    return cell[2:-1] if cell.startswith('="') and cell.endswith('"') and cell.count('"') == 2 else cell
+
+
+def _sheet_rows(raw: bytes, path: Path) -> list[Row]:
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(io.BytesIO(raw)) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > MAX_TABLE_BYTES:
+                raise _too_large(path)
+        with warnings.catch_warnings(action="ignore"):
+            book = openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=True)
+            filled = []
+            for sheet in book.worksheets:
+                # The size that a sheet declares is often wrong.
+                sheet.reset_dimensions()
+                rows, cells = [], 0
+                for line, row in enumerate(sheet.iter_rows(), 1):
+                    if (cells := cells + len(row)) > MAX_CELLS:
+                        raise _too_large(path)
+                    if any(texts := [_cell_text(cell.value, cell.number_format) for cell in row]):
+                        rows.append((line, texts))
+                if rows and sheet.sheet_state == "visible":
+                    filled.append((sheet.title, rows))
+    except NeuroclError:
+        raise
+    except Exception as error:  # openpyxl raises whatever its parsers do
+        raise NeuroclError(f"{path} is not a readable xlsx workbook ({error}). Save it as .xlsx or CSV.") from None
+    tables = [sheet for sheet in filled if any(_filled(row) > 1 for _, row in sheet[1])] or filled
+    if len(filled) > 1:
+        log.warning("%s has %d sheets; only %s is read.", path, len(filled), tables[0][0])
+    return tables[0][1] if tables else []
+
+
+def _cell_text(value: object, number_format: str | None) -> str:
+    if isinstance(value, datetime.datetime):
+        return value.isoformat().removesuffix("T00:00:00")
+    if isinstance(value, int | float) and not isinstance(value, bool) and float(value).is_integer():
+        padded = number_format and set(number_format) == {"0"}
+        return str(int(value)).zfill(len(number_format or "") if padded else 0)
+    return "" if value is None else _clean(str(value))
+
+
+def _text_rows(raw: bytes, path: Path) -> tuple[list[Row], str]:
+    text = decode_text(raw, path)
+    if declared := re.match(r'"?sep=(.)"?.*\n', text, re.IGNORECASE):
+        text, separator = text[declared.end() - 1 :], declared[1]
+    else:
+        sample = "\n".join(islice((line for line in text[:2_000_000].split("\n") if line.strip()), 60))
+        scores = {separator: _regularity(sample, separator) for separator in _SEPARATORS if separator in sample}
+        separator = max(scores, key=scores.__getitem__, default="")
+        if not separator or not scores[separator][0]:
+            separator = "\t" if path.suffix.lower() == ".tsv" else ","
+    if text.count(separator) > MAX_CELLS:
+        raise _too_large(path)
+    reader = csv.reader(io.StringIO(text + "\n\0"), delimiter=separator, skipinitialspace=True)
+    rows, line = [], 1
+    try:
+        for cells in reader:
+            if any(cells := [_clean(cell) for cell in cells]):
+                rows.append((line, cells))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise NeuroclError(f"{path}, line {line}: {error}. Look for a quotation mark that is not closed.") from None
+    # The sentinel stands alone unless an open quotation swallowed it, and every row before it.
+    line, last = rows.pop()
+    if last != ["\0"]:
+        raise NeuroclError(f"{path}, line {line}: a quotation mark is not closed.")
+    return [(line, cells) for line, cells in rows if cells[0][:2] not in ("#", "# ") or _filled(cells) > 1], separator
+
+
+def _regularity(sample: str, separator: str) -> tuple[int, int]:
+    """How many lines the separator cuts into the same number of cells; then whether the first line is one of them."""
+    try:
+        rows = csv.reader(io.StringIO(sample), delimiter=separator, skipinitialspace=True)
+        widths = [len(row) for row in rows]
+    except csv.Error:
+        return 0, 0
+    cut = Counter(width for width in widths if width > 1)
+    # Rows that lost their trailing empty cells are of uneven width, but each still has the separator.
+    return (cut.total() + max(cut.values()), int(widths[0] > 1)) if cut else (0, 0)
+
+
+def _filled(cells: list[str]) -> int:
+    return len(cells) - cells.count("")
+
+
+def _header_index(rows: list[Row]) -> int:
+    """The header is the first row that names the columns in use; titles and notes above it are narrower."""
+    top = [cells for _, cells in rows[:40]]
+    widest = max(map(_filled, top))
+    if widest == 1:
+        return 0
+    for index, cells in enumerate(top[:-1]):
+        following = top[index + 1]
+        names_follow = _filled(following) == widest > _filled(cells) and not re.search(r"\d", "".join(following))
+        is_note = cells[0].startswith("# ") or (_filled(cells) <= 2 < widest and cells[0].endswith(":"))
+        if _filled(cells) > max(1, widest / 2) and not is_note and not (names_follow and cells[0]):
+            return index
+    return next(index for index, cells in enumerate(top) if _filled(cells) > 1)
+
+
+def _body(rows: list[Row], header: list[str], separator: str, path: Path) -> list[list[str]]:
+    body = []
+    for line, cells in rows:
+        if any(cells[len(header) :]):
+            if separator:
+                raise NeuroclError(
+                    f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}. "
+                    f"Put quotation marks around values that contain {separator!r}."
+                )
+            log.warning("%s, row %d: cells to the right of the header are ignored.", path, line)
+        if cells != header:
+            body.append(cells)
+    return body

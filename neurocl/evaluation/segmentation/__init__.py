@@ -1,0 +1,1 @@
+"""Judging a segmentation model, case by case."""

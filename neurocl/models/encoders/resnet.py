@@ -1,0 +1,95 @@
+"""3D ResNets from MONAI, with a strided stem and normalisation that does not depend on the rank count."""
+
+import math
+
+import torch
+from monai.networks.nets import ResNet
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from neurocl.models.encoders.base import Encoder, EncoderSettings
+from neurocl.models.norms import GlobalBatchNorm
+
+BLOCKS = {
+    "resnet10": ("basic", [1, 1, 1, 1]),
+    "resnet18": ("basic", [2, 2, 2, 2]),
+    "resnet34": ("basic", [3, 4, 6, 3]),
+    "resnet50": ("bottleneck", [3, 4, 6, 3]),
+}
+DEFAULT_WIDTH = 64
+
+
+def replace_norms(network: nn.Module, norm: str) -> None:
+    """MONAI's `norm` argument reaches only the stem, so the blocks' BatchNorm is swapped here."""
+    for parent in list(network.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, nn.BatchNorm3d):
+                width = child.num_features
+                groups = math.gcd(max(width // 2, 1), width, 8)
+                setattr(parent, name, GlobalBatchNorm(width) if norm == "batch" else nn.GroupNorm(groups, width))
+
+
+class StemConvolution(nn.Module):
+    """A strided 3D convolution without bias. A CPU runs one with few input channels faster as a 2D one."""
+
+    def __init__(self, weight: nn.Parameter) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, volumes: Tensor) -> Tensor:
+        side = self.weight.shape[2]
+        if volumes.device.type != "cpu":
+            return functional.conv3d(volumes, self.weight, stride=2, padding=side // 2)
+        # Each slice takes its neighbours as channels. The result is channels-last, which later layers keep: that is
+        # faster on a CPU too, whereas CUDA's GroupNorm has no such kernel and would copy back and forth.
+        slabs = functional.pad(volumes, (0, 0, 0, 0, side // 2, side // 2)).unfold(2, side, 2)
+        slices = slabs.movedim(1, 4).flatten(4).flatten(0, 1).movedim(3, 1)
+        slices = slices.contiguous(memory_format=torch.channels_last)
+        maps = functional.conv2d(slices, self.weight.flatten(1, 2), stride=2, padding=side // 2)
+        return maps.unflatten(0, (len(volumes), -1)).transpose(1, 2)
+
+
+class ResNet3d(Encoder):
+    def __init__(self, settings: EncoderSettings, channels: int) -> None:
+        super().__init__()
+        block, depths = BLOCKS[settings.name]
+        widths = [(settings.width or DEFAULT_WIDTH) << stage for stage in range(4)]
+        light = settings.stem == "light"
+        net = ResNet(block, depths, widths, 3, channels, 5 if light else 7, conv1_t_stride=2, feed_forward=False)
+        replace_norms(net, settings.norm)
+        # The light stem pools first, so that norm and activation touch an eighth of the voxels.
+        self.stem = nn.Sequential(
+            StemConvolution(net.conv1.weight), *([net.maxpool] if light else []), net.bn1, net.act
+        )
+        self.pool = nn.Identity() if light else net.maxpool
+        self.stages = nn.ModuleList([net.layer1, net.layer2, net.layer3, net.layer4])
+        self.dropout = nn.Dropout(settings.dropout)
+        self.recompute = settings.activation_checkpointing
+        self.map_channels = [widths[0], *(width * (4 if block == "bottleneck" else 1) for width in widths)]
+        self.map_strides = [4 if light else 2, 4, 8, 16, 32]
+        self.regions, self.pooled_features = settings.regions or 0, self.map_channels[-1]
+        self.out_features = self.pooled_features + widths[0] * self.regions**3
+
+    def layers(self) -> list[nn.Module]:
+        return [self.stem, *self.stages]
+
+    def _run(self, part: nn.Module, x: Tensor) -> Tensor:
+        return checkpoint(part, x, use_reentrant=False) if self.recompute and torch.is_grad_enabled() else part(x)
+
+    def feature_maps(self, volumes: Tensor) -> list[Tensor]:
+        maps = [self._run(self.stem, volumes)]
+        x = self.pool(maps[0])
+        for stage in self.stages:
+            x = self._run(stage, x)
+            maps.append(x)
+        return maps
+
+    def forward(self, volumes: Tensor) -> Tensor:
+        maps = self.feature_maps(volumes)
+        features = maps[-1].mean((2, 3, 4))
+        if self.regions:
+            # All regions together weigh as much as one pooled map, so distances still follow the deep features.
+            regional = functional.adaptive_avg_pool3d(maps[0], self.regions).flatten(1) / self.regions**1.5
+            features = torch.cat([features, regional], dim=1)
+        return self.dropout(features)

@@ -1,0 +1,1 @@
+"""What tasks put on top of an encoder."""

@@ -1,0 +1,1 @@
+"""Trained models on disk: their card, opening them, and exporting them."""

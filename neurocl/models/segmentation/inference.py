@@ -1,0 +1,85 @@
+"""Whole scans through a segmenter, by sliding window."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from monai.inferers import sliding_window_inference
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+from neurocl.errors import NeuroclError
+from neurocl.models.saved.loading import SavedModel, load_weights
+from neurocl.models.segmentation.segmenter import Segmenter, SegmenterSettings
+
+_VOXELS_PER_BATCH = 2**21
+_MOST_SUMS_ON_DEVICE = 2**28
+
+
+class SegmenterCard(BaseModel):
+    """The `segmenter` entry of a model card. Class i has the label value `values[i]`; class 0 is the background."""
+
+    settings: SegmenterSettings
+    channels: int
+    values: list[int]
+    names: dict[int, str]
+    patch: tuple[int, int, int]
+    overlap: float
+    mirror: bool
+    swap_labels: tuple[tuple[int, int], ...]
+
+    def build(self) -> Segmenter:
+        return Segmenter(self.settings, self.channels, len(self.values), self.patch)
+
+    def mirrored_classes(self) -> list[int]:
+        """What each class becomes when left and right change places."""
+        partners = dict(self.swap_labels) | {right: left for left, right in self.swap_labels}
+        return [self.values.index(partners.get(value, value)) for value in self.values]
+
+    @torch.no_grad()
+    def probabilities(self, model: nn.Module, voxels: np.ndarray, device: torch.device) -> Tensor:
+        """`[classes, X, Y, Z]` for `voxels [C, X, Y, Z]`; on the CPU if they would crowd the device."""
+
+        def predict(windows: Tensor) -> Tensor:
+            straight = model(windows).softmax(1)
+            if not self.mirror:
+                return straight
+            return (straight + model(windows.flip(2)).softmax(1).flip(2)[:, self.mirrored_classes()]) / 2
+
+        home = device if len(self.values) * voxels[0].size <= _MOST_SUMS_ON_DEVICE else torch.device("cpu")
+        volume = torch.from_numpy(voxels.astype(np.float32))[None].to(home)
+        batch = min(max(_VOXELS_PER_BATCH // math.prod(self.patch), 1), 4)
+        options = {"overlap": self.overlap, "mode": "gaussian", "sw_device": device, "device": home}
+        return sliding_window_inference(volume, self.patch, batch, predict, **options)[0]
+
+
+def segmenter_card(saved: SavedModel) -> SegmenterCard:
+    if "segmenter" not in saved.card:
+        raise NeuroclError(f"{saved.path} is a {saved.card['task']} model, not a segmentation model.")
+    return SegmenterCard.model_validate(saved.card["segmenter"])
+
+
+class Ensemble:
+    """One or more saved segmenters, whose probabilities are averaged."""
+
+    def __init__(self, members: Sequence[SavedModel], device: torch.device) -> None:
+        first = members[0]
+        self.card, self._device = segmenter_card(first), device
+        self._members = []
+        for saved in members:
+            card, differences = segmenter_card(saved), saved.preprocessing.differences(first.preprocessing)
+            if card.values != self.card.values:
+                differences.append(f"labels: {card.values} against {self.card.values}")
+            if differences:
+                raise NeuroclError(f"{saved.path} cannot be averaged with {first.path}: {'; '.join(differences)}.")
+            model = card.build()
+            load_weights(model, saved.weights(), saved.path)
+            self._members.append((card, model.to(device).eval()))
+
+    def probabilities(self, voxels: np.ndarray, name: str) -> np.ndarray:
+        """`[classes, X, Y, Z]` for the `voxels [C, X, Y, Z]` of the scan called `name`."""
+        total = sum(card.probabilities(model, voxels, self._device).cpu().numpy() for card, model in self._members)
+        if not np.isfinite(total).all():
+            raise NeuroclError(f"The model's output for {name} is not finite. Check that scan and the weights.")
+        return np.asarray(total) / len(self._members)

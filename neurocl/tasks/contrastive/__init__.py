@@ -1,0 +1,1 @@
+"""Subject-contrastive pretraining."""

@@ -1,0 +1,1 @@
+"""Co-training of narrow classifiers."""

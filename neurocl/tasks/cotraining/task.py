@@ -1,0 +1,94 @@
+"""Co-training: narrow classifiers that each see their own views of a batch, and are drawn to agree."""
+
+import logging
+from dataclasses import asdict, replace
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat
+from torch import Tensor, nn
+
+from neurocl.augment.draw import Draw
+from neurocl.data.store import Store
+from neurocl.engine.task import Batch, Loss
+from neurocl.errors import NeuroclError
+from neurocl.models.encoders.base import EncoderSettings, describe_encoder
+from neurocl.models.saved.loading import SavedModel, load_weights
+from neurocl.tasks.cotraining.ensemble import Ensemble, MeanLogits, member_settings
+from neurocl.tasks.cotraining.loss import cotraining_loss, disagreement
+from neurocl.tasks.encoder_task import EncoderTaskSettings
+from neurocl.tasks.supervised.task import LabelOptions, Supervised
+
+log = logging.getLogger(__name__)
+
+# The weight of the disagreement starts at this part of its full value.
+_FIRST_PART = 0.01
+
+
+class CotrainingOptions(LabelOptions):
+    kind: Literal["auto", "classification"] = "auto"
+    members: Annotated[int, Field(ge=2)] = 2
+    agreement: NonNegativeFloat = 0.5
+    agreement_warmup_epochs: NonNegativeFloat = 40.0
+
+
+class CotrainingSettings(EncoderTaskSettings):
+    task: CotrainingOptions = CotrainingOptions()
+
+
+class Cotraining(Supervised):
+    Settings = CotrainingSettings
+
+    def __init__(self, settings: CotrainingSettings, store: Store) -> None:
+        super().__init__(settings, store)
+        if not self.labels.classes:
+            raise NeuroclError(
+                f"Co-training needs classes, and task.target={self.labels.target} is a value. "
+                "Use the recipe `finetune`, or task.kind=classification if the numbers are codes."
+            )
+        self._count = settings.task.members
+        self._member = member_settings(settings.model, self._count)
+        log.info("Splitting %s into %d members of width %d.", settings.model.name, self._count, self._member.width)
+
+    def card(self) -> dict[str, Any]:
+        member = describe_encoder(self._member, len(self.store.preprocessing.channels), self.shape)
+        return {"labels": asdict(self.labels), "members": self._count, "member": member}
+
+    def build_model(self) -> nn.Module:
+        channels = len(self.store.preprocessing.channels)
+        return Ensemble(self._member, channels, self.shape, self._count, self.labels.outputs)
+
+    def initialise(self, model: nn.Module, saved: SavedModel) -> None:
+        if saved.card["task"] != "cotraining":
+            raise NeuroclError(f"{saved.path} is one network, which cannot be split. Use the recipe `finetune` on it.")
+        load_weights(model, saved.weights(), saved.path)
+
+    def draws(self, step: int, slots: range) -> list[Draw]:
+        return super().draws(step, range(slots.start * self._count, slots.stop * self._count))
+
+    def augment(self, batch: Batch) -> Batch:
+        copies = replace(batch, inputs={"volumes": batch.inputs["volumes"].repeat_interleave(self._count, 0)})
+        views = super().augment(copies).inputs["volumes"]
+        return replace(batch, inputs={"volumes": views.unflatten(0, (-1, self._count))})
+
+    def loss(self, outputs: Tensor, targets: dict[str, Tensor], step: int) -> Loss:
+        task, y = self.settings.task, targets["y"]
+        warmup = task.agreement_warmup_epochs * self.steps_per_epoch
+        weight = task.agreement * (_FIRST_PART + (1 - _FIRST_PART) * step / warmup if step < warmup else 1)
+        logs = {"chance": self._count * self.chance(y), "disagreement": disagreement(outputs.detach()).sum()}
+        return Loss(cotraining_loss(outputs, y, weight).sum(), self.settings.train.batch_size, logs)
+
+    def figures(self, truth: np.ndarray, outputs: np.ndarray) -> dict[str, float]:
+        figures = super().figures(truth, outputs.mean(1))
+        for member in range(self._count):
+            own = self.labels.figures(truth, outputs[:, member])
+            figures |= {f"member{member + 1}_{name}": own[name] for name in ("loss", "accuracy", "auc") if name in own}
+        return figures
+
+    @classmethod
+    def trained_model(cls, saved: SavedModel) -> nn.Module:
+        card, member = saved.card, saved.card["member"]
+        settings, classes = EncoderSettings(**member["settings"]), len(card["labels"]["classes"])
+        model = Ensemble(settings, member["channels"], member["shape"], card["members"], classes)
+        load_weights(model, saved.weights(), saved.path)
+        return MeanLogits(model)

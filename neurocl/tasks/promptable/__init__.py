@@ -1,0 +1,1 @@
+"""Promptable segmentation with SAM."""

@@ -1,0 +1,92 @@
+"""`neurocl predict` with a box or a point."""
+
+import logging
+from collections.abc import Sequence
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+from nibabel.affines import apply_affine
+
+from neurocl.data.prepare.source import open_source
+from neurocl.data.store import Store
+from neurocl.data.store.native import mask_path, write_mask
+from neurocl.errors import NeuroclError
+from neurocl.models.inference import best_device
+from neurocl.models.saved.loading import SavedModel
+from neurocl.tasks.promptable.labels import PLANES
+from neurocl.tasks.promptable.model import load_slide_sam
+from neurocl.tasks.promptable.sliding import Prompt, grey_range, slide
+
+log = logging.getLogger(__name__)
+
+MAX_QUIET_TILT_DEGREES = 10
+
+
+def _box_axis(flat: np.ndarray, to_store: np.ndarray) -> int:
+    """The store's axis that lies nearest to the one source axis along which the box is `flat`."""
+    if flat.sum() != 1:
+        raise NeuroclError(
+            "--box lies on one slice, so its two corners must agree in exactly one index, such as `10 12 30 25 40 30`."
+        )
+    normal = np.abs(np.linalg.inv(to_store)[flat.argmax(), :3])
+    if (tilt := np.degrees(np.arccos(min(normal.max() / np.linalg.norm(normal), 1)))) > MAX_QUIET_TILT_DEGREES:
+        log.warning(
+            "The box's slice is tilted by %.0f degrees; it is projected on the upright slice at its centre.", tilt
+        )
+    return int(normal.argmax())
+
+
+def place_prompt(store: Store, row: int, indices: Sequence[int], point_axis: int) -> tuple[int, Prompt]:
+    """The slicing axis and the prompt on the store's grid, from a point's 3 or a box's 6 source indices."""
+    given, (source_shape, source_affine) = np.reshape(indices, (-1, 3)), store.source_grid(row)
+    is_point, low, high = len(given) == 1, given.min(0), given.max(0)
+    words = f"--{'point' if is_point else 'box'} {' '.join(map(str, indices))}"
+    if (low < 0).any() or (high >= source_shape).any():
+        size = "x".join(map(str, source_shape))
+        raise NeuroclError(f"{words} lies outside the scan's {size} voxels. Indices start at 0.")
+    to_store, shape = np.linalg.inv(store.affine(row)) @ source_affine, np.array(store.voxels(row).shape[1:])
+    axis = point_axis if is_point else _box_axis(low == high, to_store)
+    # A box includes its corner voxels, out to their far edges.
+    rim = 0.5 * (low < high)
+    corners = np.array(list(product(*zip(low - rim, high + rim, strict=True))))
+    fractions = (apply_affine(to_store, corners) + 0.5) / shape
+    centre = fractions.mean(0)
+    if ((centre < 0) | (centre >= 1)).any():
+        raise NeuroclError(f"{words} lies outside the field of view that the model was trained with (prepare --shape).")
+    in_plane = np.delete(fractions, axis, 1)[:, ::-1].clip(0, 1)
+    return axis, Prompt(int(centre[axis] * shape[axis]), np.concatenate([in_plane.min(0), in_plane.max(0)]), is_point)
+
+
+def predict_mask(
+    saved: SavedModel,
+    source: Path,
+    out: Path,
+    masks: Path | None = None,
+    box: Sequence[int] | None = None,
+    point: Sequence[int] | None = None,
+) -> None:
+    if bool(box) == bool(point):
+        raise NeuroclError("A promptable model needs either --box I0 J0 K0 I1 J1 K1 or --point I J K.")
+    card, device = saved.card["promptable"], best_device()
+    with open_source(source, saved.preprocessing, masks) as store:
+        if len(store) != 1:
+            raise NeuroclError(f"A prompt belongs to one scan, and {source} has {len(store)}. Give a single scan.")
+        # Refuses an --out that would overwrite the scan, before the slow part.
+        mask_path(store, 0, out)
+        axis, prompt = place_prompt(store, 0, box or point or (), PLANES.index(card["planes"][0]))
+        if PLANES[axis] not in card["planes"]:
+            log.warning(
+                "The box is %s, and the model was trained on %s slices.", PLANES[axis], ", ".join(card["planes"])
+            )
+        if ("point" if point else "box") not in card["prompts"]:
+            log.warning("The model was trained on %s prompts only.", card["prompts"][0])
+        channel = saved.preprocessing.channels.index(card["channel"])
+        volume = store.voxels(0)[channel]
+        greys = grey_range(volume, saved.preprocessing.normalisation[channel])
+        mask = slide(load_slide_sam(saved).to(device), np.moveaxis(volume, axis, 0), greys, prompt, device)
+        path = write_mask(store, 0, np.moveaxis(mask, 0, axis), out)
+    if not mask.any():
+        log.warning("The model found nothing at the prompt, so the mask is empty.")
+    millilitres = mask.sum() * saved.preprocessing.spacing**3 / 1000
+    log.info("Wrote %s: %.2f ml on %d %s slices.", path, millilitres, mask.any(axis=(1, 2)).sum(), PLANES[axis])

@@ -1,0 +1,86 @@
+"""What a label column means to a model: named classes, or a value with its mean and spread."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy.special import softmax
+
+from neurocl.data.sampling.sampler import Stream, random_for
+from neurocl.errors import NeuroclError, some
+from neurocl.evaluation.metrics.classification import class_figures, value_figures
+
+MOST_CODES = 10
+
+
+def _name(value: str | float) -> str:
+    return value if isinstance(value, str) else np.format_float_positional(value, trim="-")
+
+
+def _holds_classes(values: pd.Series) -> bool:
+    numbers = pd.to_numeric(values, errors="coerce")
+    distinct = numbers.dropna().unique()
+    if numbers.isna().any():
+        # Ages with one "90+" among them are not a hundred classes.
+        return len(distinct) <= MOST_CODES
+    return len(distinct) == 2 or (len(distinct) <= min(MOST_CODES, len(values) / 2) and not (distinct % 1).any())
+
+
+def find_classes(column: pd.Series, kind: str) -> list[str] | None:
+    """The sorted class names, or None for a regression."""
+    values = column.dropna()
+    if kind == "classification" or (kind == "auto" and _holds_classes(values)):
+        return [_name(value) for value in sorted(values.unique())]
+    if len(words := values[pd.to_numeric(values, errors="coerce").isna()].unique()):
+        raise NeuroclError(
+            f"task.target={column.name} has values that are not numbers: {some(words)}. "
+            "Mend them in the label table, or set task.kind=classification."
+        )
+    return None
+
+
+def keep_fraction(subjects: pd.Series, strata: pd.Series, fraction: float, seed: int) -> np.ndarray:
+    """The rows of a fraction of the subjects, with each stratum in proportion. Smaller fractions are subsets."""
+    table = pd.DataFrame({"subject": subjects, "stratum": strata}).drop_duplicates("subject")
+    table = table.iloc[random_for(seed, Stream.TASK).permutation(len(table))]
+    groups = table.groupby("stratum")["subject"]
+    order = np.argsort((groups.cumcount() / groups.transform("size")).to_numpy(), kind="stable")
+    kept = table["subject"].iloc[order[: max(round(fraction * len(table)), 1)]]
+    return subjects.index[subjects.isin(kept)].to_numpy()
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The `labels` entry of a model card."""
+
+    target: str
+    classes: list[str] | None
+    mean: float = 0.0
+    std: float = 1.0
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes) if self.classes else 1
+
+    def encode(self, column: pd.Series) -> np.ndarray:
+        """Class indices or values, as floats; NaN where the label is missing or unknown."""
+        if self.classes is None:
+            return pd.to_numeric(column, errors="coerce").to_numpy(float)
+        index = {name: number for number, name in enumerate(self.classes)}
+        return np.array([np.nan if pd.isna(value) else index.get(_name(value), np.nan) for value in column], float)
+
+    def _values(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs[:, 0] * self.std + self.mean
+
+    def figures(self, truth: np.ndarray, outputs: np.ndarray, top_k: int | None = None) -> dict[str, float]:
+        if self.classes is None:
+            return value_figures(truth, self._values(outputs))
+        return class_figures(truth.astype(int), outputs, top_k)
+
+    def table(self, outputs: np.ndarray) -> pd.DataFrame:
+        """The model's `outputs [N, self.outputs]` as a prediction, and each class's probability."""
+        if self.classes is None:
+            return pd.DataFrame({"prediction": self._values(outputs)})
+        table = pd.DataFrame(softmax(outputs, axis=1), columns=self.classes).add_prefix("p_")
+        table.insert(0, "prediction", np.array(self.classes)[outputs.argmax(1)])
+        return table
