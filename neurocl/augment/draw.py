@@ -1,18 +1,37 @@
 """The random parameters of one view, drawn on the host. Transforms of one kind are composed into one array."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from neurocl.augment.settings import AugmentSettings
 
-# "matrix" [3, 4] and "elastic" [3, K, K, K] say, in mm from the centre, where each voxel is read from;
-# "filter0" to "filter2" are [n, n] matrices along an axis; "holes" [count, 2, 3] are voxel bounds.
-Draw = dict[str, Any]
-
 ELASTIC_KNOTS = 6
 BIAS_KNOTS = 4
+
+
+@dataclass(frozen=True)
+class Draw:
+    """What is done to one view, in this order. A field left at None changes nothing."""
+
+    matrix: np.ndarray | None = None  # [3, 4]: where each voxel is read from, in mm from the centre
+    elastic: np.ndarray | None = None  # [3, K, K, K]: a further displacement in mm, on coarse knots
+    bias: np.ndarray | None = None  # [1, K, K, K]: a gain, on coarse knots
+    gamma: float | None = None
+    filters: dict[int, np.ndarray] | None = None  # by axis, a matrix [n, n]
+    sobel: bool | None = None
+    noise: float | None = None  # the standard deviation
+    noise_seed: int | None = None
+    holes: np.ndarray | None = None  # [count, 2, 3]: lower and upper bounds, in voxels
+
+    @property
+    def warps(self) -> bool:
+        return self.matrix is not None or self.elastic is not None
+
+    @property
+    def mirrors(self) -> bool:
+        return self.matrix is not None and bool(np.linalg.det(self.matrix[:, :3]) < 0)
 
 
 def choose(settings: AugmentSettings, rng: np.random.Generator, turn: int = 0) -> set[str]:
@@ -35,9 +54,7 @@ def _rotation(degrees: np.ndarray) -> np.ndarray:
     return about_x @ about_y @ np.array([[cz, -sz, 0], [sz, cz, 0], [0, 0, 1]])
 
 
-def _geometry(settings: AugmentSettings, names: set[str], rng: np.random.Generator, extent: np.ndarray) -> Draw:
-    if not names & {"flip", "affine", "crop", "elastic"}:
-        return {}
+def _matrix(settings: AugmentSettings, names: set[str], rng: np.random.Generator, extent: np.ndarray) -> np.ndarray:
     linear, shift = np.eye(3), np.zeros(3)
     if "crop" in names:
         side = rng.uniform(settings.crop.min_side, 1)
@@ -48,10 +65,7 @@ def _geometry(settings: AugmentSettings, names: set[str], rng: np.random.Generat
         linear, shift = turn @ linear, turn @ shift + rng.uniform(-1, 1, 3) * affine.shift_mm
     if "flip" in names:
         linear = linear * (-1, 1, 1)
-    draw = {"matrix": np.column_stack([linear, shift])}
-    if "elastic" in names:
-        draw["elastic"] = rng.uniform(-1, 1, (3, *[ELASTIC_KNOTS] * 3)) * settings.elastic.displacement_mm
-    return draw
+    return np.column_stack([linear, shift])
 
 
 def _rows_of_one(weights: np.ndarray) -> np.ndarray:
@@ -76,7 +90,7 @@ def _thick_slice_filter(size: int, thickness: float) -> np.ndarray:
 
 def _filters(
     settings: AugmentSettings, names: set[str], rng: np.random.Generator, shape: Sequence[int], spacing: float
-) -> Draw:
+) -> dict[int, np.ndarray]:
     steps = []
     if "blur" in names:
         sigmas = rng.uniform(*settings.blur.sigma_mm, 3) / spacing
@@ -89,31 +103,31 @@ def _filters(
         same = np.eye(shape[axis])
         ghosts = np.mean([np.roll(same, copy * shape[axis] // copies, 0) for copy in range(1, copies)], axis=0)
         steps.append((axis, (1 - weight) * same + weight * ghosts))
-    draw: Draw = {}
+    filters: dict[int, np.ndarray] = {}
     for axis, matrix in steps:
-        key = f"filter{axis}"
-        draw[key] = matrix @ draw[key] if key in draw else matrix
-    return draw
+        filters[axis] = matrix @ filters[axis] if axis in filters else matrix
+    return filters
 
 
 def draw_view(
     settings: AugmentSettings, rng: np.random.Generator, shape: Sequence[int], spacing: float, turn: int = 0
 ) -> Draw:
-    """Parameters for a view of `shape` (X, Y, Z) with voxels of `spacing` mm. An empty draw changes nothing."""
+    """Parameters for a view of `shape` (X, Y, Z) with voxels of `spacing` mm. Stored runs rely on the draws' order."""
     names, size = choose(settings, rng, turn), np.array(shape)
-    draw = _geometry(settings, names, rng, size * spacing) | _filters(settings, names, rng, shape, spacing)
+    matrix = elastic = bias = gamma = noise = noise_seed = holes = None
+    if names & {"flip", "affine", "crop", "elastic"}:
+        matrix = _matrix(settings, names, rng, size * spacing)
+    if "elastic" in names:
+        elastic = rng.uniform(-1, 1, (3, *[ELASTIC_KNOTS] * 3)) * settings.elastic.displacement_mm
+    filters = _filters(settings, names, rng, shape, spacing)
     if "bias_field" in names:
-        draw["bias"] = np.exp(rng.uniform(-1, 1, (1, *[BIAS_KNOTS] * 3)) * settings.bias_field.strength)
+        bias = np.exp(rng.uniform(-1, 1, (1, *[BIAS_KNOTS] * 3)) * settings.bias_field.strength)
     if "gamma" in names:
-        draw["gamma"] = np.exp(rng.uniform(*np.log(settings.gamma.range)))
-    if "sobel" in names:
-        draw["sobel"] = 1.0
+        gamma = np.exp(rng.uniform(*np.log(settings.gamma.range)))
     if "noise" in names:
-        draw["noise"], draw["noise_seed"] = rng.uniform(0, settings.noise.std), int(rng.integers(2**63))
+        noise, noise_seed = rng.uniform(0, settings.noise.std), int(rng.integers(2**63))
     if "cutout" in names:
-        centres, half = (
-            rng.uniform(0.15, 0.85, (settings.cutout.count, 3)) * size,
-            settings.cutout.side_mm / spacing / 2,
-        )
-        draw["holes"] = np.stack([centres - half, centres + half], axis=1)
-    return draw
+        centres = rng.uniform(0.15, 0.85, (settings.cutout.count, 3)) * size
+        half = settings.cutout.side_mm / spacing / 2
+        holes = np.stack([centres - half, centres + half], axis=1)
+    return Draw(matrix, elastic, bias, gamma, filters or None, "sobel" in names or None, noise, noise_seed, holes)

@@ -158,7 +158,7 @@ class Segmentation(Task):
             rng, spacing = random_for(seed, Stream.VIEW, step, slot), self.store.preprocessing.spacing
             draw = draw_view(self._augment, rng, settings.task.patch, spacing, int(rng.integers(1 << 30)))
             indices = np.searchsorted(self.segmenter.values, labels)
-            if "matrix" in draw and np.linalg.det(draw["matrix"][:, :3]) < 0:
+            if draw.mirrors:
                 indices = np.take(self.segmenter.mirrored_classes(), indices)
             volumes.append(torch.from_numpy(voxels))
             classes.append(torch.from_numpy(indices.astype(np.int32)))

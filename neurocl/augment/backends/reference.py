@@ -1,0 +1,26 @@
+"""The whole batch at once, in plain PyTorch. GPUs use it, and other backends are tested against it."""
+
+from torch import Tensor
+from torch.nn import functional
+
+from neurocl.augment.plan import Plan
+from neurocl.augment.transforms import along, degrade, middle, move_labels, sampling_grid, shade
+
+
+def apply(plan: Plan, volumes: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    if (grid := sampling_grid(plan, volumes.shape[2:])) is None:
+        views = middle(volumes, plan.shape).float()
+    else:
+        views = functional.grid_sample(volumes.float(), grid, align_corners=False)
+        # Even the identity resamples with rounding, which would smear tissue into empty background.
+        for index, draw in enumerate(plan.draws):
+            if not draw.warps:
+                views[index] = middle(volumes[index], plan.shape)
+    foreground = views.sign().abs_() if plan.keep_background else None
+    shade(views, plan)
+    for axis in range(3):
+        if (matrices := plan.filter(axis)) is not None:
+            views = along(views, matrices, axis)
+    degrade(views, plan)
+    labels = None if labels is None else move_labels(labels, grid, plan.shape)
+    return views if foreground is None else views.mul_(foreground), labels
