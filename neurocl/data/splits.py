@@ -1,13 +1,93 @@
-"""Dividing subjects among training, validation and test."""
+"""Dividing subjects among training, validation and test, into folds, and into labelled subsets."""
 
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
+import numpy as np
+import pandas as pd
+
+from neurocl.data.sampling.sampler import Stream, random_for
+from neurocl.data.store import Store
+from neurocl.data.tables.columns import SPLITS
 from neurocl.errors import NeuroclError
 
-SPLITS = ("train", "val", "test")
 DEFAULT_FRACTIONS = (0.7, 0.15, 0.15)
+FOLDS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Splits:
+    """The rows of a store that train, validate and test, each in ascending order. No subject is on two sides.
+
+    Each method returns new splits, as in `Splits.of(store).where(labelled).fold(2).subjects(8, seed)`.
+    """
+
+    subject: pd.Series  # of every row of the store
+    train: np.ndarray
+    val: np.ndarray
+    test: np.ndarray
+
+    @classmethod
+    def of(cls, store: Store) -> Self:
+        """The splits that `prepare` drew."""
+        return cls(store.scans["subject"], *map(store.rows, SPLITS))
+
+    def where(self, usable: np.ndarray | Sequence[bool]) -> Self:
+        """Only the rows for which `usable [len(store)]` is true, such as those with a label."""
+        keep = np.asarray(usable, bool)
+        return type(self)(self.subject, *(rows[keep[rows]] for rows in (self.train, self.val, self.test)))
+
+    def fold(self, index: int | None, count: int = FOLDS) -> Self:
+        """Training and validation subjects divided anew, with one of `count` parts to validate. None changes nothing.
+
+        The parts depend on the subjects' IDs alone, so every run has the same ones. `test` is never touched.
+        """
+        if index is None:
+            return self
+        pool = np.union1d(self.train, self.val)
+        parts = assign_splits(self.subject.iloc[pool], {str(part): 1 / count for part in range(count)})
+        if len(parts) < count:
+            raise NeuroclError(f"task.fold needs {count} subjects outside the test split; there are {len(parts)}.")
+        held_out = (self.subject.iloc[pool].map(parts) == str(index)).to_numpy()
+        return replace(self, train=pool[~held_out], val=pool[held_out])
+
+    def training_share(self, share: float | None) -> Self:
+        """This share of all subjects trains, and training subjects beyond it validate. None changes nothing."""
+        if share is None:
+            return self
+        # Training subjects come first and test subjects last, so that few change sides.
+        sides = pd.concat(pd.Series(side, rows) for side, rows in enumerate((self.train, self.val, self.test)))
+        scans = pd.DataFrame({"side": sides.sort_index()}).assign(subject=self.subject)
+        order = scans.drop_duplicates("subject").sample(frac=1, random_state=0).sort_values("side", kind="stable")
+        train = scans.index[scans["subject"].isin(order["subject"].head(round(share * len(order))))].to_numpy()
+        val = np.setdiff1d(np.union1d(self.train, self.val), train)
+        return replace(self, train=train, val=val, test=np.setdiff1d(self.test, train))
+
+    def subjects(self, count: int | None, seed: int, strata: np.ndarray | None = None) -> Self:
+        """Only `count` training subjects, with all their scans; None keeps all. `val` and `test` stay whole.
+
+        With one seed, smaller counts are subsets of larger ones. `strata [len(store)]`, such as each row's class,
+        are kept in proportion, and each gets one subject before any gets two.
+        """
+        if count is None:
+            return self
+        own = self.subject.iloc[self.train]
+        people = pd.DataFrame({"subject": own, "stratum": 0 if strata is None else strata[self.train]})
+        people = people.drop_duplicates("subject")
+        if count > len(people):
+            raise NeuroclError(f"task.labelled_subjects={count}, but only {len(people)} training subjects have labels.")
+        people = people.iloc[random_for(seed, Stream.TASK).permutation(len(people))]
+        groups = people.groupby("stratum", dropna=False)["subject"]
+        turns = np.argsort((groups.cumcount() / groups.transform("size")).to_numpy(), kind="stable")
+        return replace(self, train=self.train[own.isin(people["subject"].iloc[turns[:count]]).to_numpy()])
+
+    def fraction(self, fraction: float, seed: int, strata: np.ndarray | None = None) -> Self:
+        """As `subjects`, for a fraction of the training subjects and at least one."""
+        available = self.subject.iloc[self.train].nunique()
+        return self.subjects(min(max(round(fraction * available), 1), available), seed, strata)
 
 
 def split_shares(fractions: Sequence[float] | Mapping[str, float]) -> dict[str, float]:

@@ -1,10 +1,12 @@
 from collections import Counter
 
+import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from neurocl.data.splits import assign_splits
+from neurocl.data.splits import Splits, assign_splits
 from neurocl.errors import NeuroclError
 from tests.data.scans import noise_cohort, prepare_small, save_noise, write
 
@@ -37,6 +39,37 @@ def test_each_stratum_gets_its_shares(seed):
     strata = {name: "rare" if number < 14 else "common" for number, name in enumerate(names(100))}
     splits = assign_splits(strata, seed=seed, strata=strata)
     assert_near_default_shares([splits[name] for name in names(14)], within=1.5)
+
+
+def two_scans_each(train, val, test):
+    rows = np.split(np.arange(2 * (train + val + test)), [2 * train, 2 * (train + val)])
+    return Splits(pd.Series(np.repeat(names(train + val + test), 2)), *rows)
+
+
+def test_labelled_subsets_are_nested_stratified_and_by_subject():
+    splits, rare = two_scans_each(40, 3, 2), np.arange(90) < 16
+    few, many, other = (splits.subjects(*case, rare).train for case in ((10, 0), (20, 0), (10, 1)))
+    assert splits.subject[few].value_counts().tolist() == [2] * 10
+    assert (rare[few].sum(), rare[many].sum()) == (2 * 2, 2 * 4)
+    assert set(few) < set(many) and set(few) != set(other)
+    assert splits.fraction(0.25, 0, rare).train.tolist() == few.tolist()
+    assert splits.subjects(1, 0).val.tolist() == list(range(80, 86))
+    with pytest.raises(NeuroclError, match="only 8 training subjects"):
+        splits.where(rare).subjects(9, 0)
+
+
+def test_folds_validate_each_subject_once_and_leave_the_test_split():
+    folds = [two_scans_each(7, 3, 2).fold(index) for index in range(5)]
+    assert sorted(row for fold in folds for row in fold.val) == list(range(20))
+    for fold in folds:
+        assert (len(fold.train), fold.test.tolist()) == (16, [20, 21, 22, 23])
+        assert not set(fold.subject[fold.train]) & set(fold.subject[fold.val])
+
+
+@pytest.mark.parametrize(("share", "sizes"), [(0.3, [6, 10, 4]), (0.7, [14, 2, 4]), (0.9, [18, 0, 2])])
+def test_a_training_share_takes_test_subjects_last(share, sizes):
+    splits = two_scans_each(6, 2, 2).training_share(share)
+    assert [len(rows) for rows in (splits.train, splits.val, splits.test)] == sizes
 
 
 def test_fractions_must_add_up():

@@ -9,6 +9,7 @@ from neurocl.data.store import Store
 from neurocl.errors import NeuroclError
 from neurocl.evaluation.encoder.targets import read_target
 from neurocl.evaluation.subjects import MAX_SCANS, choose_sample
+from neurocl.tasks.supervised.labels import find_classes
 
 
 class Table(Store):
@@ -77,3 +78,14 @@ def test_a_coded_diagnosis_is_classes_and_missing_or_rare_ones_are_counted():
 def test_unusable_labels_are_explained(values, message):
     with pytest.raises(NeuroclError, match=message):
         target(values)
+
+
+@pytest.mark.parametrize(
+    ("distinct", "step", "are_classes"), [(2, 0.5, True), (3, 0.5, False), (6, 1, True), (10, 1, True), (11, 1, False)]
+)
+def test_training_and_evaluation_agree_on_class_or_value(distinct, step, are_classes):
+    values, rows = [str(number * step) for number in range(distinct)] * 6, np.arange(6 * distinct)
+    table = Table(rows, label=values)
+    trained = find_classes(table.label("label"), "auto") or []
+    assert read_target(table, "label", rows, rows).classes == trained
+    assert bool(trained) == are_classes

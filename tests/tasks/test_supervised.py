@@ -12,7 +12,7 @@ from neurocl.data.prepare.pipeline import prepare
 from neurocl.data.store import open_store
 from neurocl.errors import NeuroclError
 from neurocl.models.saved.loading import open_model
-from neurocl.tasks.supervised.labels import find_classes, keep_fraction
+from neurocl.tasks.supervised.labels import find_classes
 from neurocl.tasks.supervised.task import Supervised
 from neurocl.training.run import train
 from tests.runs import RESNET, build_task, final_tensors, history, initial_model, small_run
@@ -68,12 +68,10 @@ def test_a_word_among_ages_is_named():
         find_classes(pd.Series([*map(str, range(60, 90)), "90+"], name="age"), "auto")
 
 
-def test_label_fractions_are_nested_stratified_and_by_subject():
-    subjects = pd.Series(np.repeat(np.arange(40), 2), np.arange(80) + 100)
-    quarter, half, other = (keep_fraction(subjects, subjects < 8, *case) for case in ((0.25, 0), (0.5, 0), (0.25, 1)))
-    assert subjects[quarter].value_counts().tolist() == [2] * 10
-    assert (subjects[quarter] < 8).sum() == 2 * 2
-    assert set(quarter) < set(half) and set(quarter) != set(other)
+def test_a_number_of_labelled_subjects_gives_the_rows_of_that_fraction(keys):
+    half = build_task(keys("site", {"task.label_fraction": 0.5}))
+    count = half.store.scans["subject"][half.train_rows].nunique()
+    assert build_task(keys("site", {"task.labelled_subjects": count})).train_rows.tolist() == half.train_rows.tolist()
 
 
 def test_an_epoch_visits_each_kept_scan_and_values_are_standardised(keys):
@@ -129,6 +127,8 @@ def test_chance_is_the_entropy_of_the_classes(keys):
         ("site", {"task.class_weights": [1, 2]}, "one number for each class, in this order: site-1"),
         ("sex", {"task.class_weights": [1, 2], "task.balance_classes": True}, "not both"),
         ("split", {}, "nothing to learn"),
+        ("age", {"task.labelled_subjects": 999}, "training subjects have labels"),
+        ("age", {"task.labelled_subjects": 9, "task.label_fraction": 0.5}, "not both"),
         ("age", {"task.label_fraction": 0.1}, "The nearest that works is 8"),
         ("age", {"eval.metric": "val_auc"}, "no eval.metric=val_auc"),
     ],

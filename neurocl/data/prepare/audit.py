@@ -10,10 +10,9 @@ import pandas as pd
 
 from neurocl.data.prepare.partition import identical_scans
 from neurocl.data.preprocessing import Preprocessing
-from neurocl.data.splits import SPLITS
 from neurocl.data.store import Store
 from neurocl.data.tables.cells import NUMBER
-from neurocl.data.tables.columns import label_columns
+from neurocl.data.tables.columns import SPLITS, label_columns
 from neurocl.errors import NeuroclError, some
 
 log = logging.getLogger(__name__)

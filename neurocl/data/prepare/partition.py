@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 
 from neurocl.data.options import Options
-from neurocl.data.splits import SPLITS, assign_splits, split_shares
-from neurocl.data.tables.columns import find_column, typed
+from neurocl.data.splits import assign_splits, split_shares
+from neurocl.data.tables.columns import SPLITS, find_column, typed
 from neurocl.errors import NeuroclError, nearest_choice, some
 
 log = logging.getLogger(__name__)

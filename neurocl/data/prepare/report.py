@@ -16,8 +16,8 @@ from PIL import Image
 
 from neurocl.data.prepare import audit
 from neurocl.data.prepare.partition import identical_scans
-from neurocl.data.splits import SPLITS
 from neurocl.data.store import Store
+from neurocl.data.tables.columns import SPLITS
 from neurocl.storage.atomic import write_bytes
 
 MAX_THUMBNAILS = 96

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 
 from neurocl.data.preprocessing import Preprocessing
-from neurocl.data.splits import SPLITS
 from neurocl.data.tables import columns
+from neurocl.data.tables.columns import SPLITS
 from neurocl.errors import NeuroclError, nearest_choice
 
 if TYPE_CHECKING:

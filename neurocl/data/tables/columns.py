@@ -9,8 +9,10 @@ from neurocl.data.tables.files import column_named
 from neurocl.errors import NeuroclError, nearest_choice
 
 IDENTITY = ("path", "subject", "session", "site", "split")
+SPLITS = ("train", "val", "test")
 SUBJECT_NAMES = ("subject", "participant_id", "subject_id", "participant", "patient_id", "patient", "sub", "subj")
 SESSION_NAMES = ("session", "session_id", "ses", "visit", "visit_id", "viscode", "timepoint")
+MOST_CODES = 10
 
 
 def is_file_column(name: str) -> bool:
@@ -32,3 +34,22 @@ def typed(values: pd.Series) -> pd.Series:
     """Floats if every value is a number, else text; NaN where missing."""
     present = values.where(values != "")
     return present.astype(float) if all(map(NUMBER.fullmatch, present.dropna().unique())) else present
+
+
+def holds_classes(column: pd.Series) -> bool:
+    """Text, any two values, or a few whole numbers such as a diagnosis coded 1, 2, 3. Otherwise it holds a value.
+
+    Runs resume with the kind that this gives, so it must not change.
+    """
+    values = column.dropna()
+    numbers = pd.to_numeric(values, errors="coerce")
+    distinct = numbers.dropna().unique()
+    if numbers.isna().any():
+        # Ages with one "90+" among them are not a hundred classes.
+        return len(distinct) <= MOST_CODES
+    return len(distinct) == 2 or (len(distinct) <= min(MOST_CODES, len(values) / 2) and not (distinct % 1).any())
+
+
+def words_in(column: pd.Series) -> list[str]:
+    """The distinct values that are not numbers."""
+    return list(column[column.notna() & pd.to_numeric(column, errors="coerce").isna()].unique())

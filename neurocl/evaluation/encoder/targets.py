@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 
 from neurocl.data.store import Store
+from neurocl.data.tables.columns import holds_classes, words_in
 from neurocl.errors import NeuroclError, some
 from neurocl.evaluation.encoder.probes import FOLDS
 from neurocl.evaluation.subjects import MIN_SUBJECTS
 
 MAX_CLASSES = 20
-MAX_CODES = 5
 
 
 @dataclass(frozen=True)
@@ -23,19 +23,6 @@ class Target:
     y: np.ndarray
     classes: list[str]
     notes: list[str]
-
-
-def _is_categorical(values: pd.Series, name: str) -> bool:
-    """Text, any two values, or a few whole numbers such as a diagnosis coded 1, 2, 3."""
-    distinct = pd.Series(values.dropna().unique())
-    if name == "site" or len(distinct) <= 2:
-        return True
-    if values.dtype == float:
-        return len(distinct) <= MAX_CODES and bool((distinct % 1 == 0).all())
-    words = distinct[pd.to_numeric(distinct, errors="coerce").isna()]
-    if 0 < len(words) < len(distinct) - MAX_CLASSES / 2:
-        raise NeuroclError(f"{name} holds numbers, but also {some(words)}. Replace or empty those cells.")
-    return True
 
 
 def _require_subjects(name: str, subjects: np.ndarray) -> None:
@@ -51,7 +38,8 @@ def read_target(store: Store, column: str, rows: np.ndarray, subjects: np.ndarra
     if missing := int((~usable).sum()):
         notes.append(f"Scans without {name} are left out of its probe: {missing}.")
     _require_subjects(name, subjects[usable])
-    if _is_categorical(whole, name):
+    # The site is probed to see whether features give the scanner away, so its numbers are names.
+    if name == "site" or holds_classes(whole):
         sizes = pd.Series(subjects).groupby(values.to_numpy()).nunique()
         kept = sizes[sizes >= FOLDS].nlargest(MAX_CLASSES).index.sort_values()
         if len(kept) < 2:
@@ -61,6 +49,8 @@ def read_target(store: Store, column: str, rows: np.ndarray, subjects: np.ndarra
         codes = kept.get_indexer(values)
         usable, y = codes >= 0, codes[codes >= 0]
         classes = [f"{value:.12g}" if isinstance(value, float) else value for value in kept]
+    elif words := words_in(whole):
+        raise NeuroclError(f"{name} holds numbers, but also {some(words)}. Replace or empty those cells.")
     else:
         y = values.to_numpy(float)[usable]
         if y.min() == y.max():

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from neurocl.config.settings import Probability, Settings, TaskSettings
 from neurocl.data.sampling.sampler import Stream, random_for, shuffled_rows
+from neurocl.data.splits import Splits
 from neurocl.data.store import Store
 from neurocl.distributed.ranks import gather_lists, share
 from neurocl.engine.task import Batch, Loss, Task
@@ -77,7 +78,8 @@ class Promptable(Task):
         self._channel = self._find_channel()
         self._labelled = {row: labelled_slices(store, row) for row in store.rows("train", "val").tolist()}
         self._structures = self._find_structures()
-        self.train_rows, held_out = (np.intersect1d(store.rows(s), list(self._structures)) for s in ("train", "val"))
+        splits = Splits.of(store).where([row in self._structures for row in range(len(store))])
+        self.train_rows, held_out = splits.train, splits.val
         if not len(self.train_rows):
             raise NeuroclError(f"No training scan in {store.path} has a labelled structure. See docs/promptable.md.")
         self.steps_per_epoch = math.ceil(len(self.train_rows) / settings.train.batch_size)

@@ -6,47 +6,26 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from neurocl.data.sampling.sampler import Stream, random_for
+from neurocl.data.tables.columns import holds_classes, words_in
 from neurocl.errors import NeuroclError, some
 from neurocl.evaluation.metrics.classification import class_figures, value_figures
-
-MOST_CODES = 10
 
 
 def _name(value: str | float) -> str:
     return value if isinstance(value, str) else np.format_float_positional(value, trim="-")
 
 
-def _holds_classes(values: pd.Series) -> bool:
-    numbers = pd.to_numeric(values, errors="coerce")
-    distinct = numbers.dropna().unique()
-    if numbers.isna().any():
-        # Ages with one "90+" among them are not a hundred classes.
-        return len(distinct) <= MOST_CODES
-    return len(distinct) == 2 or (len(distinct) <= min(MOST_CODES, len(values) / 2) and not (distinct % 1).any())
-
-
 def find_classes(column: pd.Series, kind: str) -> list[str] | None:
     """The sorted class names, or None for a regression."""
     values = column.dropna()
-    if kind == "classification" or (kind == "auto" and _holds_classes(values)):
+    if kind == "classification" or (kind == "auto" and holds_classes(values)):
         return [_name(value) for value in sorted(values.unique())]
-    if len(words := values[pd.to_numeric(values, errors="coerce").isna()].unique()):
+    if words := words_in(values):
         raise NeuroclError(
             f"task.target={column.name} has values that are not numbers: {some(words)}. "
             "Mend them in the label table, or set task.kind=classification."
         )
     return None
-
-
-def keep_fraction(subjects: pd.Series, strata: pd.Series, fraction: float, seed: int) -> np.ndarray:
-    """The rows of a fraction of the subjects, with each stratum in proportion. Smaller fractions are subsets."""
-    table = pd.DataFrame({"subject": subjects, "stratum": strata}).drop_duplicates("subject")
-    table = table.iloc[random_for(seed, Stream.TASK).permutation(len(table))]
-    groups = table.groupby("stratum")["subject"]
-    order = np.argsort((groups.cumcount() / groups.transform("size")).to_numpy(), kind="stable")
-    kept = table["subject"].iloc[order[: max(round(fraction * len(table)), 1)]]
-    return subjects.index[subjects.isin(kept)].to_numpy()
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
-import pandas as pd
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from neurocl.augment.draw import Draw
 from neurocl.config.settings import BelowOne, Fraction, TaskSettings
 from neurocl.data.sampling.sampler import Stream, random_for, shuffled_rows
+from neurocl.data.splits import Splits
 from neurocl.data.store import Store
 from neurocl.distributed.ranks import gather_lists, share
 from neurocl.engine.task import Batch, Loss
@@ -23,7 +23,7 @@ from neurocl.models.heads.predictor import Predictor
 from neurocl.models.inference import best_device, read_volumes, run_on_scans
 from neurocl.models.saved.loading import SavedModel, load_weights
 from neurocl.tasks.encoder_task import EncoderTask, EncoderTaskSettings
-from neurocl.tasks.supervised.labels import Labels, find_classes, keep_fraction
+from neurocl.tasks.supervised.labels import Labels, find_classes
 from neurocl.tasks.supervised.prediction import write_predictions
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 class LabelOptions(TaskSettings):
     target: str = ""
     label_fraction: Fraction = 1.0
+    labelled_subjects: PositiveInt | None = None
     label_smoothing: BelowOne = 0.0
     balance_classes: bool = False
     class_weights: tuple[PositiveFloat, ...] = ()
@@ -39,9 +40,11 @@ class LabelOptions(TaskSettings):
     top_k: Annotated[int, Field(ge=2)] = 2
 
     @model_validator(mode="after")
-    def _check_weights(self) -> Self:
+    def _check_alternatives(self) -> Self:
         if self.balance_classes and self.class_weights:
             raise ValueError("Set task.balance_classes or task.class_weights, not both")
+        if self.labelled_subjects and self.label_fraction < 1:
+            raise ValueError("Set task.labelled_subjects or task.label_fraction, not both")
         return self
 
 
@@ -77,14 +80,14 @@ class Supervised(EncoderTask):
         missing = np.isnan(self._truth)
         if missing.any():
             log.warning("%d of %d scans have no %s and are left out.", missing.sum(), len(scans), target)
-        training, validation = (rows[~missing[rows]] for rows in map(self.store.rows, ("train", "val")))
-        strata = pd.Series(self._truth[training] if self.labels.classes else 0, training)
-        fraction, seed = self.settings.task.label_fraction, self.settings.run.seed
-        training = keep_fraction(scans["subject"].iloc[training], strata, fraction, seed)
+        task, seed, strata = self.settings.task, self.settings.run.seed, self._truth if self.labels.classes else None
+        splits = Splits.of(self.store).where(~missing)
+        splits = splits.fraction(task.label_fraction, seed, strata).subjects(task.labelled_subjects, seed, strata)
+        training, validation = splits.train, splits.val
         if len(np.unique(self._truth[training])) < 2:
             raise NeuroclError(
                 f"The {len(training)} labelled training scans do not differ in {target}, so there is nothing to learn. "
-                "Check task.target, task.label_fraction and the store's split."
+                "Check task.target, task.label_fraction, task.labelled_subjects and the store's split."
             )
         if batch_size > len(training):
             raise NeuroclError(
