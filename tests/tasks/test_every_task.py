@@ -6,13 +6,11 @@ from types import ModuleType
 
 import pytest
 
-from neurocl.data.prepare.pipeline import prepare
 from neurocl.tasks import TASKS
 from neurocl.training.run import train
+from tests.every_task import TASK_NAMES, TinyRuns
 from tests.launching import ROOT, on_ranks
 from tests.runs import assert_bitwise_equal, assert_same_update, history, small_run, status, train_each
-from tests.segmented import write_cases
-from tests.tiny_sam import tiny_keys, write_tiny_sam
 
 pytestmark = pytest.mark.slow
 
@@ -21,28 +19,13 @@ LAYOUTS = {"ddp": {}, "zero2": {"train.zero": "zero2", "train.chunk_size": 2}}
 
 @pytest.fixture(scope="module")
 def keys(small_store, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("every_task")
-    segmented = prepare([write_cases(folder / "scans")], folder / "store", spacing=2.0, workers=1).path
-    masks = {"data.store": str(segmented), "train.batch_size": 5}
-    network = {"model.name": "dynunet", "model.filters": 8, "model.levels": 3, "task.patch": [16, 16, 16]}
-    recipes = {
-        "contrastive": {},
-        "supervised": {"task.target": "site", "task.mixup": 0.4, "task.balance_classes": True},
-        "cotraining": {"task.target": "sex"},
-        "segmentation": masks | network | {"augment.affine.shift_mm": 2},
-        "promptable": masks | tiny_keys(write_tiny_sam(folder / "sam")) | {"task.channel": "pet", "optim.lr": 0.01},
-    }
-
-    def of(task, name, *changes):
-        return small_run(small_store, folder / f"{task}-{name}", {"task.name": task}, recipes[task], *changes)
-
-    return of
+    return TinyRuns(small_store, tmp_path_factory.mktemp("every_task")).keys
 
 
 @pytest.fixture(scope="module")
 def launched(keys):
     cases = {}
-    for task in TASKS:
+    for task in TASK_NAMES:
         cases |= {(task, name): keys(task, name, changes) for name, changes in LAYOUTS.items()}
         cases[task, "pause"] = keys(task, "resumed", LAYOUTS["zero2"], {"pause_at": 2})
         cases[task, "resumed"] = keys(task, "resumed", LAYOUTS["zero2"])
@@ -50,7 +33,7 @@ def launched(keys):
     return cases
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", TASK_NAMES)
 def test_one_rank_two_ranks_zero2_and_a_resume_agree(keys, launched, task):
     train(alone := keys(task, "alone"))
     # Among a U-Net's millions of activations, rounding pushes one across its ReLU's kink now and then.
