@@ -1,20 +1,14 @@
-"""Progress for the person watching: a bar on a terminal, plain lines in a log file."""
+"""What the person watching a run sees."""
 
 import logging
-import sys
-import time
-
-from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeRemainingColumn
-from rich.progress import Progress as Bar
 
 from neurocl.engine.hook import Figures, Hook, Progress, Request
 from neurocl.engine.task import Batch
 from neurocl.hooks.records import pause_reason
 from neurocl.storage.checkpoint import Checkpoint
+from neurocl.system.progress import Display
 
 log = logging.getLogger(__name__)
-
-_LINE_SECONDS = 20.0
 
 
 def _words(figures: Figures) -> str:
@@ -23,24 +17,18 @@ def _words(figures: Figures) -> str:
 
 class Console(Hook):
     def __init__(self, batch_size: int) -> None:
-        self._batch_size, self._last_line = batch_size, -_LINE_SECONDS
-        columns = BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
-        self._bar = Bar(*columns) if sys.stdout.isatty() else None
+        self._batch_size = batch_size
+        self._display: Display | None = None
         self._checkpoint: Checkpoint | None = None
 
     def start(self, progress: Progress) -> None:
-        if self._bar:
-            self._row = self._bar.add_task("", total=progress.total_steps, completed=progress.step)
-            self._bar.start()
+        self._display, self._first_step = Display("step", progress.total_steps, progress.step), progress.step + 1
 
     def after_step(self, progress: Progress, figures: Figures, batch: Batch) -> None:
         shown = {name: figures[name] for name in ("loss", "chance", "lr") if name in figures}
         text = _words(shown | {"views/s": round(self._batch_size / progress.seconds["step"], 1)})
-        if self._bar:
-            self._bar.update(self._row, completed=progress.step, description=text)
-        elif time.monotonic() - self._last_line >= _LINE_SECONDS or progress.step == progress.total_steps:
-            self._last_line = time.monotonic()
-            log.info("step %d/%d  %s", progress.step, progress.total_steps, text)
+        assert self._display
+        self._display.update(progress.step, text, always=progress.step in (self._first_step, progress.total_steps))
 
     def after_evaluation(self, progress: Progress, figures: Figures) -> Request:
         if figures:
@@ -51,8 +39,8 @@ class Console(Hook):
         self._checkpoint = checkpoint
 
     def close(self, progress: Progress, outcome: Request | BaseException) -> None:
-        if self._bar:
-            self._bar.stop()
+        if self._display:
+            self._display.close()
         saved = f" Saved {self._checkpoint.path}." if self._checkpoint else ""
         if outcome is Request.FINISH:
             log.info("Finished at step %d.%s", progress.step, saved)

@@ -3,22 +3,23 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
+import numpy as np
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from neurocl.engine.hook import Figures, Hook, Progress, Request
 from neurocl.engine.task import Batch
+from neurocl.reporting.slices import grey, planes, tile
 
 
-def _picture(volumes: Tensor) -> Tensor:
-    """The three middle planes (rows) of up to 8 views (columns) of `[B, C, X, Y, Z]`, as `[1, H, W]` in 0 to 1."""
-    views = volumes[:8, 0].float().nan_to_num().cpu()
-    side = max(views.shape[1:])
-    planes = [views.select(axis, views.shape[axis] // 2).mT.flip(1) for axis in (1, 2, 3)]
-    rows = [torch.cat([*torch.nn.functional.pad(plane, (0, side - plane.shape[2]))], dim=1) for plane in planes]
-    picture = torch.cat(rows)
-    return ((picture - picture.min()) / (picture.max() - picture.min()).clamp(min=1e-6))[None]
+def picture(volumes: Tensor, window: tuple[float, float] | None = None) -> np.ndarray:
+    """Any `[B, C, X, Y, Z]` as RGB bytes `[3, H, W]`: a column for each of 8 views, and 3 rows for each of 3 channels.
+
+    Each channel has one scale of greys for all its views. Pictures with the same `window` can be compared.
+    """
+    channels = volumes[:8, :3].detach().float().nan_to_num(0, 0, 0).cpu().numpy().swapaxes(0, 1)
+    cells = [grey(np.stack([planes(view) for view in views], axis=1), window) for views in channels]
+    return tile(np.concatenate(cells)).transpose(2, 0, 1)
 
 
 class TensorBoard(Hook):
@@ -50,7 +51,7 @@ class TensorBoard(Hook):
         speed = {"views_per_second": self._batch_size / seconds, "data_wait": progress.seconds["data_wait"] / seconds}
         self._add(progress.step, figures | speed)
         if not self._pictured and "volumes" in batch.inputs and batch.inputs["volumes"].ndim == 5:
-            self._writer.add_image("augmented views", _picture(batch.inputs["volumes"]), progress.step)
+            self._writer.add_image("augmented views", picture(batch.inputs["volumes"]), progress.step)
             self._pictured = True
 
     def after_evaluation(self, progress: Progress, figures: Figures) -> Request:

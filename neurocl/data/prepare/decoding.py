@@ -4,17 +4,14 @@ import hashlib
 import logging
 import math
 import shutil
-import sys
-import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from rich.filesize import decimal
-from rich.progress import track
 from threadpoolctl import threadpool_limits
 
 from neurocl.data.cohort import Cohort
@@ -27,13 +24,13 @@ from neurocl.data.store import checksum
 from neurocl.data.store.shards import Place, Shards
 from neurocl.errors import NeuroclError
 from neurocl.system.cores import allowed_cores
+from neurocl.system.progress import track
 
 log = logging.getLogger(__name__)
 
 # Raise it when `convert` gives other voxels, so that a store is never part old and part new.
 CONVERSION_VERSION = 1
 MAX_DEFAULT_WORKERS = 16
-_SECONDS_BETWEEN_LINES = 15
 
 T = TypeVar("T")
 
@@ -100,18 +97,6 @@ def _in_parallel(work: Callable[[int], T], rows: list[int], workers: int) -> Ite
         pool.shutdown(cancel_futures=True)
 
 
-def _with_progress(results: Iterable[T], total: int) -> Iterator[T]:
-    if sys.stdout.isatty() and log.isEnabledFor(logging.INFO):
-        yield from track(results, "Preparing", total=total, transient=True)
-        return
-    began = last_line = time.monotonic()
-    for done, result in enumerate(results, 1):
-        yield result
-        if (now := time.monotonic()) - last_line > _SECONDS_BETWEEN_LINES:
-            last_line = now
-            log.info("  %d of %d scans, about %.0f s to go", done, total, (now - began) * (total - done) / done)
-
-
 def fill(
     shards: Shards, cohort: Cohort, settings: Preprocessing, earlier: dict[str, Any], workers: int | None
 ) -> tuple[list[Place], list[str]]:
@@ -161,7 +146,7 @@ def fill(
 
     reasons, decoded = [""] * len(files), 0
     results = _in_parallel(work, pending, workers or min(allowed_cores(), MAX_DEFAULT_WORKERS))
-    for result, row in zip(_with_progress(results, len(pending)), pending, strict=True):
+    for result, row in zip(track(results, "scan", len(pending)), pending, strict=True):
         if isinstance(result, UnusableScan):
             own = result.path == files[row].images[0]
             reasons[row] = result.reason if own else f"{result.path}: {result.reason}"

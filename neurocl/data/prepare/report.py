@@ -1,31 +1,26 @@
 """`report.html`: what a store holds and what looks wrong in it, on one self-contained page of bounded size."""
 
 import base64
-import io
 from collections import Counter
-from collections.abc import Iterable
-from importlib.resources import files
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
-import jinja2
 import nibabel as nib
 import numpy as np
 import pandas as pd
-from PIL import Image
 
 from neurocl.data.prepare import audit
 from neurocl.data.prepare.partition import identical_scans
 from neurocl.data.store import Store
 from neurocl.data.tables.columns import SPLITS
-from neurocl.storage.atomic import write_bytes
+from neurocl.reporting.pages import write_page
+from neurocl.reporting.slices import thumbnail
 
 MAX_THUMBNAILS = 96
 MAX_LISTED = 200
 MAX_LABELS = 30
 OUTLIER_SCORE = 4.0
-_PLANE_PIXELS = 112
-_OVERLAY = np.array([[230, 60, 50], [60, 170, 240], [250, 200, 40], [80, 200, 110], [200, 110, 230]])
 
 
 def outlier_scores(sketches: np.ndarray) -> np.ndarray:
@@ -37,36 +32,9 @@ def outlier_scores(sketches: np.ndarray) -> np.ndarray:
     return (distances - typical) / max(1.4826 * np.median(np.abs(distances - typical)), 0.1 * typical, 0.5)
 
 
-def _planes(volume: np.ndarray, centre: Iterable[int]) -> np.ndarray:
-    """Sagittal, coronal and axial slices side by side, on squares of one scale; right is on the right."""
-    side, (x, y, z) = max(volume.shape), centre
-    squares = []
-    for plane in (volume[x], volume[:, y], volume[:, :, z]):
-        margins = [((side - size) // 2, (side - size + 1) // 2) for size in plane.shape]
-        squares.append(np.rot90(np.pad(plane, margins, constant_values=plane.min())))
-    return np.hstack(squares)
-
-
-def thumbnail(store: Store, row: int) -> str:
-    """A JPEG in base64 with a strip for each of the first channels, through the segmentation if there is one."""
-    voxels = store.voxels(row)
-    labels = store.segmentation(row) if store.has_segmentation(row) else np.zeros((1, 1, 1), np.uint8)
-    centre = [size // 2 for size in voxels.shape[1:]]
-    if segmented := labels.any():
-        centre = [int(np.count_nonzero(labels, axis=others).argmax()) for others in ((1, 2), (0, 2), (0, 1))]
-    strips = []
-    for channel in voxels[:3]:
-        planes = _planes(channel, centre).astype(np.float32)
-        low, high = planes.min(), np.percentile(planes, 99.8)
-        colour = np.repeat(np.clip((planes - low) / (high - low or 1), 0, 1)[..., None] * 255, 3, axis=2)
-        if segmented:
-            drawn = _planes(labels, centre)
-            tint = _OVERLAY[(np.searchsorted(store.label_values, drawn) - 1) % len(_OVERLAY)]
-            colour = np.where(drawn[..., None] > 0, 0.6 * colour + 0.4 * tint, colour)
-        strips.append(colour.astype(np.uint8))
-    size, encoded = (3 * _PLANE_PIXELS, len(strips) * _PLANE_PIXELS), io.BytesIO()
-    Image.fromarray(np.vstack(strips)).resize(size, Image.Resampling.BILINEAR).save(encoded, "JPEG", quality=80)
-    return base64.b64encode(encoded.getvalue()).decode()
+def _thumbnail(store: Store, row: int) -> str:
+    labels = store.segmentation(row) if store.has_segmentation(row) else None
+    return thumbnail(store.voxels(row), labels, store.label_values)
 
 
 def _cohort_rows(store: Store) -> list[tuple[str, list[str]]]:
@@ -132,14 +100,14 @@ def write_report(store: Store, excluded: list[tuple[str, str]]) -> None:
         rest[i] for i in np.linspace(0, len(rest) - 1, min(len(rest), MAX_THUMBNAILS - len(chosen)), dtype=int)
     )
     cards = [
-        {"scan": scans.iloc[row], "score": scores[row], "doubts": doubts.get(row, []), "image": thumbnail(store, row)}
+        {"scan": scans.iloc[row], "score": scores[row], "doubts": doubts.get(row, []), "image": _thumbnail(store, row)}
         for row in chosen
     ]
     twins = identical_scans(digests)
     numbered = ((number, row) for number, rows in enumerate(twins, 1) for row in rows)
-    template = files("neurocl.data.prepare").joinpath("report.html.jinja").read_text("utf-8")
-    page = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(template)
-    html = page.render(
+    write_page(
+        store.path / "report.html",
+        Path(__file__).with_name("report.html.jinja"),
         name=store.path.absolute().name,
         preprocessing=audit.describe(store.preprocessing),
         scans=len(store),
@@ -158,4 +126,3 @@ def write_report(store: Store, excluded: list[tuple[str, str]]) -> None:
         outlier_score=OUTLIER_SCORE,
         cards=cards,
     )
-    write_bytes(store.path / "report.html", html.encode(errors="backslashreplace"))

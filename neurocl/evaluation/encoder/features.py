@@ -5,8 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import Tensor
 from torch.nn import functional
 
@@ -19,6 +17,7 @@ from neurocl.errors import NeuroclError
 from neurocl.evaluation.metrics.scores import ENCODER
 from neurocl.models.inference import best_device, read_volumes
 from neurocl.models.saved.loading import SavedModel
+from neurocl.system.progress import track
 
 MAX_CONTROL_FEATURES = 32_768
 _VOXELS_PER_BATCH = 2_000_000
@@ -74,9 +73,9 @@ class Extractor:
     def __call__(self, store: Store, rows: np.ndarray, as_views: bool = False) -> dict[str, np.ndarray]:
         """Float32 `[N, D]` by name, the encoder's first."""
         size, features = max(_VOXELS_PER_BATCH // store.voxels(rows[0]).size, 1), {}
-        keep_background, console = self._saved.encoder_card()["settings"]["skip_background"], Console(stderr=True)
+        keep_background = self._saved.encoder_card()["settings"]["skip_background"]
         starts = range(0, len(rows), size)
-        for start in track(starts, "Embedding", console=console, transient=True, disable=not console.is_terminal):
+        for start in track(starts, "batch", len(starts)):
             slots = range(len(rows))[start : start + size]
             volumes = read_volumes(store, rows[slots].tolist()).to(self._device).float()
             if as_views:

@@ -2,20 +2,18 @@
 
 from dataclasses import dataclass
 from functools import partial
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 
-from neurocl.data.prepare.report import thumbnail
 from neurocl.data.store import Store
 from neurocl.evaluation.encoder import plots, summary
 from neurocl.evaluation.encoder.probes import Predictions, principal_components, standardise
 from neurocl.evaluation.encoder.targets import Target
 from neurocl.evaluation.subjects import Sample
-from neurocl.storage.atomic import write_bytes
+from neurocl.reporting.pages import write_page
+from neurocl.reporting.slices import thumbnail
 
 QUERIES, NEIGHBOURS = 5, 3
 
@@ -40,7 +38,7 @@ def _neighbours(exhibits: Exhibits) -> list[list[dict[str, Any]]]:
 
     def card(scan: int, query: int) -> dict[str, Any]:
         return {
-            "image": thumbnail(store, rows[scan]),
+            "image": thumbnail(store.voxels(rows[scan])),
             "labels": [value for value in store.scans.iloc[rows[scan]][labels] if value],
             "same": scan != query and subjects[scan] == subjects[query],
         }
@@ -65,7 +63,5 @@ def write_report(path: Path, results: summary.Results, exhibits: Exhibits) -> No
             [partial(plots.predicted_against_true, target, exhibits.predictions[target.name]) for target in targets]
         ),
     }
-    template = files("neurocl.evaluation.encoder").joinpath("report.html.jinja").read_text("utf-8")
-    page = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(template)
-    html = page.render(**results, summary=summary, lines=lines, pictures=pictures, neighbours=_neighbours(exhibits))
-    write_bytes(path, html.encode(errors="backslashreplace"))
+    template, neighbours = Path(__file__).with_name("report.html.jinja"), _neighbours(exhibits)
+    write_page(path, template, **results, summary=summary, lines=lines, pictures=pictures, neighbours=neighbours)

@@ -4,7 +4,6 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 import pandas as pd
 
@@ -20,18 +19,13 @@ from neurocl.evaluation.subjects import audit_subjects
 from neurocl.models.inference import best_device
 from neurocl.models.saved.loading import SavedModel
 from neurocl.models.segmentation.inference import Ensemble
+from neurocl.reporting.pages import write_page
 from neurocl.storage.atomic import write_json, write_text
+from neurocl.system.progress import track
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_PAGE = """<!doctype html><meta charset="utf-8"><title>Segmentation</title>
-<style>body{font:14px sans-serif;margin:2em} table{border-collapse:collapse} td,th{padding:2px 8px}</style>
-<h1>{{ model }}</h1>{% for line in lines %}<p>{{ line }}</p>{% endfor %}{{ table|safe }}
-<h2>Cases, the worst first</h2>
-{% for name in names %}<h3>{{ name }}</h3><img loading="lazy" alt="" src="overlays/{{ name|urlencode }}.png">
-{% endfor %}
-"""
 
 
 def pet_channel(store: Store) -> str | None:
@@ -127,7 +121,7 @@ def report_segmentation(saved: SavedModel, store: Store, out: Path, include_seen
     if unknown := set(store.label_values) - set(model.card.values):
         notes.append(f"The model does not know the labels {sorted(unknown)}; they score 0 wherever they occur.")
     log.info("Segmenting %d cases.", len(cases))
-    for row, name in cases["case"].items():
+    for row, name in track(cases["case"].items(), "case", len(cases)):
         probabilities = model.probabilities(store.voxels(row), name)
         measured.append(measure_case(store, row, probabilities, model.card.values))
         predicted, path = np.take(model.card.values, probabilities.argmax(0)), out / "overlays" / f"{name}.png"
@@ -146,10 +140,7 @@ def report_segmentation(saved: SavedModel, store: Store, out: Path, include_seen
     }
     write_text(out / "cases.csv", cases.to_csv(index=False, float_format="%.6g"))
     write_json(out / "results.json", results)
-    table = cases.to_html(index=False, na_rep="", float_format="{:.3f}".format)
-    page = jinja2.Template(_PAGE, autoescape=True)
-    write_text(
-        out / "report.html",
-        page.render(model=saved.path, lines=lines, table=table, names=cases.sort_values("dice")["case"]),
-    )
+    table = cases.to_html(index=False, border=0, na_rep="", float_format="{:.3f}".format)
+    template, worst_first = Path(__file__).with_name("report.html.jinja"), cases.sort_values("dice")["case"]
+    write_page(out / "report.html", template, model=saved.path, lines=lines, table=table, names=worst_first)
     return lines

@@ -1,0 +1,1 @@
+"""Pictures of scans, and the pages that show them."""
