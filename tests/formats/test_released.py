@@ -48,4 +48,5 @@ def test_the_run_resumes_to_the_same_weights(expected, family):
     assert (status(run)["state"], status(run)["first_step"]) == ("finished", 2)
     assert [line["step"] for line in history(run) if "loss" in line] == [1, 2, 3, 4]
     final = {name.removeprefix(prefix): tensor for name, tensor in expected.items() if name.startswith(prefix)}
-    assert relative_error(final_tensors(run), final, paused) < 1e-2
+    # Between a CPU's vector and scalar kernels this is 8e-5 at most.
+    assert relative_error(final_tensors(run), final, paused) < 5e-4

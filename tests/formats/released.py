@@ -1,0 +1,48 @@
+"""Reading what the release wrote, and calling today's code as its users do."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import yaml
+
+from neurocl.cli import main
+
+SAMPLES = [
+    "contrastive",
+    "classification",
+    "regression",
+    "cotraining",
+    "segmentation-monai",
+    "segmentation-encoder",
+    "promptable",
+]
+
+# The release wrote the keys of both families for every network, with these defaults.
+_RESNET = {"model.norm": "group", "model.stem": "standard", "model.regions": None}
+_VIT = {"model.patch_size": 16, "model.depth": None, "model.drop_path": 0.0, "model.skip_background": False}
+_ENCODER = {"model.width": None, "model.activation_checkpointing": False}
+
+
+def read_json(*parts):
+    return json.loads(Path(*parts).read_text())
+
+
+def written_keys(run):
+    (keys,) = pd.json_normalize(yaml.safe_load(Path(run, "config.yaml").read_text())).to_dict("records")
+    return keys
+
+
+def command(*words):
+    with pytest.raises(SystemExit) as ended:
+        main([str(word) for word in words])
+    assert not ended.value.code
+
+
+def assert_keys_kept(now, released):
+    """Each released key has its value, unless it is gone because it was another family's key at its default."""
+    name = released["model.name"]
+    unused = _RESNET if name.startswith("vit") else _VIT if name.startswith("resnet") else _RESNET | _VIT | _ENCODER
+    wanted = {key: value for key, value in released.items() if key in now or (key, value) not in unused.items()}
+    assert {key: now.get(key, "absent") for key in wanted} == wanted
