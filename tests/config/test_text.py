@@ -26,6 +26,13 @@ def test_other_scripts_are_not_read_as_western(encoding, text):
     assert decode_text(text.encode(encoding), SOURCE) == text
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+@pytest.mark.parametrize("word", ["São Paulo", "Århus", "Tromsø", "féminin", "Größe", "5 €", "µl", "°C", "1\xa0234"])
+def test_one_western_word_among_numbers_is_not_read_as_another_script(word, encoding):
+    text = "id,site,age\n" + "".join(f"sub-{n},{'Leeds' if n % 3 else word},3{n}.5\n" for n in range(9))
+    assert decode_text(text.encode(encoding), SOURCE) == text
+
+
 @pytest.mark.parametrize("raw", [b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "site".encode("utf-16")[:-1]])
 def test_what_is_not_text_is_refused_by_name(raw):
     with pytest.raises(NeuroclError, match=r"sites\.csv.*UTF-8"):

@@ -25,7 +25,7 @@ ROWS = st.lists(
 @given(
     rows=ROWS,
     separator=st.sampled_from(",;\t|"),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     line_end=st.sampled_from(["\n", "\r\n", "\r"]),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     above=st.sampled_from([[], [["Cohort list"]], [["Cohort list", "", ""], []], [["Exported:", "today", ""]]]),

@@ -8,7 +8,6 @@ import re
 import unicodedata
 import warnings
 import zipfile
-from collections import Counter
 from itertools import islice
 from pathlib import Path
 
@@ -148,16 +147,23 @@ def _cell_text(value: object, number_format: str | None) -> str:
     return "" if value is None else _clean(str(value))
 
 
+def _separator(text: str) -> str:
+    sample = "\n".join(islice((line for line in text[:2_000_000].split("\n") if line.strip()), 60))
+    present = [separator for separator in _SEPARATORS if separator in sample] or [","]
+    if len(present) == 1:
+        return present[0]
+    import clevercsv  # slow to load and to run, and a BIDS tree has a table for each subject
+
+    dialect = clevercsv.Detector().detect(sample, delimiters=present)
+    return (dialect and dialect.delimiter) or present[0]
+
+
 def _text_rows(raw: bytes, path: Path) -> tuple[list[Row], str]:
     text = decode_text(raw, path)
     if declared := re.match(r'"?sep=(.)"?.*\n', text, re.IGNORECASE):
         text, separator = text[declared.end() - 1 :], declared[1]
     else:
-        sample = "\n".join(islice((line for line in text[:2_000_000].split("\n") if line.strip()), 60))
-        scores = {separator: _regularity(sample, separator) for separator in _SEPARATORS if separator in sample}
-        separator = max(scores, key=scores.__getitem__, default="")
-        if not separator or not scores[separator][0]:
-            separator = "\t" if path.suffix.lower() == ".tsv" else ","
+        separator = _separator(text)
     if text.count(separator) > MAX_CELLS:
         raise _too_large(path)
     reader = csv.reader(io.StringIO(text + "\n\0"), delimiter=separator, skipinitialspace=True)
@@ -174,18 +180,6 @@ def _text_rows(raw: bytes, path: Path) -> tuple[list[Row], str]:
     if last != ["\0"]:
         raise NeuroclError(f"{path}, line {line}: a quotation mark is not closed.")
     return [(line, cells) for line, cells in rows if cells[0][:2] not in ("#", "# ") or _filled(cells) > 1], separator
-
-
-def _regularity(sample: str, separator: str) -> tuple[int, int]:
-    """How many lines the separator cuts into the same number of cells; then whether the first line is one of them."""
-    try:
-        rows = csv.reader(io.StringIO(sample), delimiter=separator, skipinitialspace=True)
-        widths = [len(row) for row in rows]
-    except csv.Error:
-        return 0, 0
-    cut = Counter(width for width in widths if width > 1)
-    # Rows that lost their trailing empty cells are of uneven width, but each still has the separator.
-    return (cut.total() + max(cut.values()), int(widths[0] > 1)) if cut else (0, 0)
 
 
 def _filled(cells: list[str]) -> int:
