@@ -30,7 +30,8 @@ def command(
     labels: Annotated[list[Path] | None, _option(LABEL, "TABLE", "Joined by subject and visit. Repeatable.")] = None,
     id_column: Annotated[str | None, _option(LABEL, "COLUMN", "The column that names the subject.")] = None,
     session_column: Annotated[str | None, _option(LABEL, "COLUMN", "The column that names the visit.")] = None,
-    spacing: Annotated[float, _option(VOXELS, "MM", "The voxel size.")] = 2.0,
+    like: Annotated[Path | None, _option(VOXELS, "MODEL_OR_STORE", "Prepare the scans as its own were.")] = None,
+    spacing: Annotated[float | None, _option(VOXELS, "MM", "The voxel size. Default: 2.")] = None,
     shape: Annotated[
         tuple[int, int, int] | None,
         _option(VOXELS, "X Y Z", "Default: 182x218x182 mm; with segmentations, each scan's own extent."),
@@ -57,9 +58,7 @@ def command(
     ] = False,
 ) -> None:
     """Check, reorient, resample and normalise scans into a store, and report on them."""
-    options = {name: value for name, value in locals().items() if value is not None}
-    for name in ("sources", "out", "dry_run"):
-        options.pop(name, None)
+    options = {name: value for name, value in locals().items() if name not in ("sources", "out", "dry_run")}
 
     from neurocl.data.prepare import pipeline
 

@@ -1,26 +1,36 @@
 """What discovery finds in a source, before any voxel is read."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import pandas as pd
 
 from neurocl.data.tables.columns import IDENTITY
 
 
-@dataclass
+@dataclass(frozen=True)
 class Cohort:
     scans: pd.DataFrame  # all text; paths are absolute
     inference: str  # how the subjects were told apart, in words
     channels: tuple[str, ...] = ("image",)
-    excluded: list[tuple[str, str]] = field(default_factory=list)  # path, reason
-    label_names: dict[int, str] = field(default_factory=dict)
+    excluded: tuple[tuple[str, str], ...] = ()  # path, reason
+    label_names: Mapping[int, str] = field(default_factory=dict)
+    scoped: bool = False  # of several sources, so that each subject reads `cohort/ID`
+    from_manifest: bool = False
 
-    def leave_out(self, reasons: Iterable[str]) -> None:
-        """Exclude the scans whose reason is not empty."""
-        reasons = list(reasons)
-        self.excluded += [(path, reason) for path, reason in zip(self.scans["path"], reasons, strict=True) if reason]
-        self.scans = self.scans.loc[[not reason for reason in reasons]].reset_index(drop=True)
+    def has(self, column: str) -> bool:
+        return column in self.scans and bool(self.scans[column].any())
+
+    def assign(self, **columns: Iterable[str]) -> Self:
+        texts = {name: pd.Series(list(cells), self.scans.index, object) for name, cells in columns.items()}
+        return replace(self, scans=self.scans.assign(**texts))
+
+    def without(self, reasons: Sequence[str]) -> Self:
+        """With the scans whose reason is not empty excluded."""
+        left_out = [(path, reason) for path, reason in zip(self.scans["path"], reasons, strict=True) if reason]
+        kept = self.scans.loc[[not reason for reason in reasons]].reset_index(drop=True)
+        return replace(self, scans=kept, excluded=(*self.excluded, *left_out))
 
 
 def scan_table(rows: Iterable[Mapping[str, str]] | pd.DataFrame) -> pd.DataFrame:

@@ -1,40 +1,56 @@
 """The options of `prepare`. docs/data.md explains each."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveFloat, PositiveInt, ValidationError
 
 from neurocl.data.splits import DEFAULT_FRACTIONS
+from neurocl.errors import NeuroclError, nearest_choice
+
+T = TypeVar("T")
+Model = TypeVar("Model", bound=BaseModel)
+OneOrMore = Annotated[tuple[T, ...], BeforeValidator(lambda given: [given] if isinstance(given, str | Path) else given)]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
     pattern: str | None = None
     suffix: str = "T1w"
     space: str | None = None
     desc: str | None = None
 
-    labels: Path | str | Sequence[Path | str] | None = None
+    labels: OneOrMore[Path] = ()
     id_column: str | None = None
     session_column: str | None = None
     aliases: Path | None = None
 
-    spacing: float = 2.0
-    shape: Sequence[int] | None = None
+    like: Path | None = None
+    spacing: PositiveFloat | None = None
+    shape: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
     masks: Path | None = None
     brain_mask: bool = False
-    normalise: Sequence[str] = ()
+    normalise: OneOrMore[str] = ()
     crop_to: str | None = None
 
-    fractions: Sequence[float] = DEFAULT_FRACTIONS
+    fractions: tuple[float, ...] = DEFAULT_FRACTIONS
     seed: int = 0
-    stratify: Sequence[str] = ()
-    hold_out_site: Sequence[str] = ()
+    stratify: OneOrMore[str] = ()
+    hold_out_site: OneOrMore[str] = ()
     resplit: bool = False
 
     strict: bool = False
-    workers: int | None = None
+    workers: PositiveInt | None = None
 
-    @property
-    def label_tables(self) -> list[Path]:
-        return [Path(self.labels)] if isinstance(self.labels, Path | str) else list(map(Path, self.labels or ()))
+
+def checked(model: type[Model], values: dict[str, Any]) -> Model:
+    """The model with these values, or an error that names the option at fault."""
+    for name in sorted(values.keys() - model.model_fields):
+        raise NeuroclError(f"There is no option {name}. {nearest_choice(name, model.model_fields)}")
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = f"--{first['loc'][0]}: ".replace("_", "-") if first["loc"] else ""
+        raise NeuroclError(where + first["msg"].removeprefix("Value error, ")) from None

@@ -64,10 +64,11 @@ def window_of(method: str) -> tuple[float, float] | None:
     return (float(match[1]), float(match[2])) if match and float(match[1]) < float(match[2]) else None
 
 
-def default_normalisation(channel: str, segmented: bool) -> str:
+def modality_of(channel: str) -> str:
+    """CT or PET if the channel's name says so, and else MRI."""
     words = set(re.findall("[a-z]+", channel.lower()))
-    if words & {"ct", "ctres", "cta", "cect", "hu"}:
-        return CT_WINDOW
-    if words & {"pet", "pt", "suv"}:
-        return "none"
-    return "zscore" if segmented else "percentile"
+    return "CT" if words & {"ct", "ctres", "cta", "cect", "hu"} else "PET" if words & {"pet", "pt", "suv"} else "MRI"
+
+
+def default_normalisation(channel: str, segmented: bool) -> str:
+    return {"CT": CT_WINDOW, "PET": "none", "MRI": "zscore" if segmented else "percentile"}[modality_of(channel)]

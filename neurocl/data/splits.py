@@ -90,6 +90,17 @@ class Splits:
         return self.subjects(min(max(round(fraction * available), 1), available), seed, strata)
 
 
+def link_subjects(subjects: pd.Series, digests: pd.Series) -> np.ndarray:
+    """A number for each scan's person: IDs that share a scan, directly or through others, are one."""
+    ids, scans = pd.factorize(subjects)[0], pd.factorize(digests)[0] + len(subjects)
+    if digests.is_unique:
+        return ids
+    from scipy.sparse import coo_array, csgraph  # slow to load, and seldom needed
+
+    links = coo_array((np.ones(len(ids)), (ids, scans)), shape=(2 * len(ids),) * 2)
+    return csgraph.connected_components(links, directed=False)[1][ids]
+
+
 def split_shares(fractions: Sequence[float] | Mapping[str, float]) -> dict[str, float]:
     shares = dict(fractions) if isinstance(fractions, Mapping) else dict(zip(SPLITS, fractions, strict=False))
     if len(shares) != len(fractions) or min(shares.values()) < 0 or not abs(sum(shares.values()) - 1) < 0.011:

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
+from neurocl.data.splits import link_subjects
 from neurocl.data.store import Store
 from neurocl.errors import NeuroclError
 
@@ -32,9 +31,7 @@ def audit_subjects(store: Store, seen: Mapping[str, Sequence[str]]) -> pd.DataFr
     `seen` is that entry of a model's card.
     """
     digests = pd.Series([store.digest(row) for row in range(len(store))])
-    ids, scans = pd.factorize(store.scans["subject"])[0], pd.factorize(digests)[0] + len(store)
-    links = coo_array((np.ones(len(store)), (ids, scans)), shape=(2 * len(store),) * 2)
-    person = connected_components(links, directed=False)[1][ids]
+    ids, person = pd.factorize(store.scans["subject"])[0], link_subjects(store.scans["subject"], digests)
     matches = {
         "by_scan": digests.isin(seen.get("scans", ())),
         "by_id": store.scans["subject"].isin(seen.get("subjects", ())),

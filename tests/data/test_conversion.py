@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
+from neurocl.data.images.reader import UnusableScan, Volume
 from neurocl.data.images.resampling import Grid, resample
-from neurocl.data.images.volumes import UnusableScan, Volume
 from neurocl.data.prepare.conversion import ScanFiles, convert
 from neurocl.data.preprocessing import Preprocessing, standard_shape
 from tests.data.scans import centred_affine, head, head_image, save, save_array, world_of

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from neurocl.data.layouts.discovery import discover
+from neurocl.data.layouts.discovery import list_scans
 from neurocl.data.options import Options
 from neurocl.data.prepare.pipeline import dry_run
 from neurocl.errors import NeuroclError
@@ -104,7 +104,7 @@ def test_sidecars_are_inherited_and_the_nearest_wins(tmp_path):
 
 def test_a_manifest_from_windows(tmp_path):
     text = "Subject ID;Path;Visit;Age\n007;scans\\a.nii;1;34,5\n007;scans\\a.nii;1;34,5\n;b.nii;1;2\n008;;1;3\n"
-    cohort = discover([write(tmp_path / "m.csv", text)], Options())
+    cohort = list_scans([write(tmp_path / "m.csv", text)], Options())
     assert cohort.scans.to_numpy().tolist() == [[f"{tmp_path}/scans/a.nii", "007", "1", "", "", "34.5"]]
     assert [reason for _, reason in cohort.excluded] == ["no subject in the manifest", "no path in the manifest"]
 

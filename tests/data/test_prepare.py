@@ -13,7 +13,7 @@ import pytest
 
 from neurocl.data.prepare import decoding
 from neurocl.data.prepare.pipeline import dry_run, prepare
-from neurocl.data.store import open_store, shards
+from neurocl.data.store import index, open_store, shards
 from neurocl.data.tables.files import read_table
 from neurocl.errors import NeuroclError
 from neurocl.storage.claim import claim
@@ -185,11 +185,27 @@ def test_files_that_are_not_ours_are_not_overwritten(folder, out):
     write(folder / "scans.tsv", "path\tsubject\ns00.nii.gz\ta\n")
     with pytest.raises(NeuroclError, match="would be overwritten"):
         prepare_small(folder / "scans.tsv", folder)
-    prepare_small(folder, out)
-    write(out / "store.json", json.dumps({"format_version": 2}))
+
+
+def test_an_older_format_opens_and_a_newer_one_is_neither_read_nor_overwritten(folder, out, decoded, monkeypatch):
+    first = prepare_small(folder, out)
+    with monkeypatch.context() as later_release:
+        later_release.setattr(index, "FORMAT_VERSION", 2)
+        np.testing.assert_array_equal(everything(open_store(out)), everything(first))
+        decoded()
+        assert (prepare_small(folder, out).fingerprint, decoded()) == (first.fingerprint, [])
     for action in (lambda: open_store(out), lambda: prepare_small(folder, out)):
         with pytest.raises(NeuroclError, match="store format 2"):
             action()
+    assert json.loads((out / "store.json").read_text())["format_version"] == 2
+
+
+def test_paths_may_be_text_and_one_value_needs_no_list(tmp_path, folder, out):
+    labels = write(tmp_path / "labels.csv", "id,age\ns00,30\n")
+    options = {"labels": str(labels), "masks": str(shutil.copytree(folder, tmp_path / "masks")), "stratify": "age"}
+    store = prepare(str(folder), str(out), spacing=8, shape=[4, 4, 4], normalise="zscore", pattern=None, **options)
+    assert (store.label("age")[0], store.preprocessing.normalisation) == (30, ("zscore",))
+    assert store.preprocessing.brain_mask
 
 
 def test_an_edited_table_is_not_ignored_in_silence(folder, out, said):
@@ -202,6 +218,9 @@ def test_an_edited_table_is_not_ignored_in_silence(folder, out, said):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
+        ({"spacings": 1}, "no option spacings. Did you mean spacing"),
+        ({"like": "nowhere"}, "--like nowhere is not a store"),
+        ({"seed": "one"}, "--seed"),
         ({"spacing": 0}, "--spacing"),
         ({"shape": (0, 4, 4)}, "--shape"),
         ({"shape": (9000,) * 3}, "over the limit"),

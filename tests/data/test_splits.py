@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from neurocl.data.splits import Splits, assign_splits
+from neurocl.data.splits import Splits, assign_splits, link_subjects
 from neurocl.errors import NeuroclError
 from tests.data.scans import noise_cohort, prepare_small, save_noise, write
 
@@ -101,6 +101,11 @@ def test_splits_stay_frozen_until_resplit(tmp_path, said):
     assert list(prepare_small([folder, other], out, seed=1).scans["split"][:12]) == first
     assert list(prepare_small([folder, other], out, seed=1, resplit=True).scans["split"][:12]) != first
     assert "change split" in said.text
+
+
+def test_shared_scans_link_subjects_through_others():
+    people = link_subjects(pd.Series([*"aabbcd"]), pd.Series([*"122334"]))
+    assert len(set(people[:5])) == 1 and people[5] != people[0]
 
 
 def test_identical_voxels_under_two_ids_are_reported_and_kept_together(tmp_path, said):

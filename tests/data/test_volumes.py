@@ -5,8 +5,10 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from neurocl.data.images.volumes import UnusableScan, read_header, read_volume
-from tests.data.scans import head_image, save, save_array, save_noise
+from neurocl.data.images import volumes
+from neurocl.data.images.reader import Header, UnusableScan
+from neurocl.data.images.volumes import read_header, read_volume
+from tests.data.scans import head_image, prepare_small, save, save_array, save_noise, write
 
 
 def test_real_files_read_as_nibabel_reads_them(real_data):
@@ -90,3 +92,20 @@ def test_a_unit_that_cannot_be_right_is_flagged_and_millimetres_used(tmp_path):
     header = read_header(save(image, tmp_path / "a.nii"))
     np.testing.assert_allclose(header.affine, image.affine)
     assert "unit" in header.doubts[0]
+
+
+class NumpyReader:
+    EXTENSION = r"\.npy"
+
+    def files_of(self, path):
+        return [path]
+
+    def read_header(self, path, volumes):
+        return Header((8, 8, 8), nib.load(path.with_suffix(".nii")).affine, lambda: np.load(path)[None], [])
+
+
+def test_another_format_needs_only_a_reader(tmp_path, monkeypatch):
+    monkeypatch.setattr(volumes, "READERS", [*volumes.READERS, NumpyReader()])
+    np.save(tmp_path / "a.npy", read_volume(save_noise(tmp_path / "a.nii", 0)).array)
+    store = prepare_small(write(tmp_path / "m.csv", "path,subject\na.nii,a\na.npy,a\n"), tmp_path / "store")
+    np.testing.assert_array_equal(store.voxels(0), store.voxels(1))

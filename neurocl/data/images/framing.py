@@ -6,8 +6,8 @@ import nibabel as nib
 import numpy as np
 from scipy import ndimage
 
+from neurocl.data.images.reader import Volume
 from neurocl.data.images.resampling import Grid, centred_grid, resample
-from neurocl.data.images.volumes import Volume
 from neurocl.data.preprocessing import STANDARD_VIEW_MM
 
 # From the top of the scalp to below the cerebellum. What lies lower is neck, and must not pull on the centre.

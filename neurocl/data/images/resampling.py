@@ -7,7 +7,7 @@ import nibabel as nib
 import numpy as np
 from scipy import ndimage
 
-from neurocl.data.images.volumes import Volume
+from neurocl.data.images.reader import Volume
 
 _MAX_BLENDED_LABELS = 16
 

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,8 +56,8 @@ def _parse(name: str) -> _File:
     return _File(name, {key: value for key, _, value in (pair.partition("-") for pair in pairs)}, suffix)
 
 
-def is_bids(names: list[str]) -> bool:
-    return sum(bool(_SCAN.match(name)) for name in names) > len(names) / 2
+def recognises(listing: Listing, channels: Sequence[str]) -> bool:
+    return sum(bool(_SCAN.match(name)) for name in listing.images) > len(listing.images) / 2
 
 
 def _select(files: list[_File], key: str, wanted: str | None, root: Path) -> list[_File]:
@@ -132,15 +132,15 @@ def _join_tables(scans: pd.DataFrame, root: Path) -> pd.DataFrame:
     return scans
 
 
-def read_bids(root: Path, listing: Listing, options: Options, need_subjects: bool) -> Cohort:
-    names = listing.images
+def list_scans(listing: Listing, options: Options, channels: Sequence[str]) -> Cohort:
+    root, names = listing.root, listing.images
     everything = [_parse(name) for name in names if _SCAN.match(name)]
     if strays := [name for name in names if not _SCAN.match(name) and stem(name).endswith(f"_{options.suffix}")]:
         log.warning("%d scans lie outside the BIDS layout and are passed over: %s.", len(strays), some(strays, 2))
     files = [file for file in everything if file.entities.get("part", "mag") == "mag" and "sub" in file.entities]
     for key in ("suffix", "space", "desc"):
         files = _select(files, key, getattr(options, key), root)
-    if need_subjects:
+    if not channels:
         _refuse_versions(files, root)
     masks = {(f.acquisition, f.space): f.name for f in everything if f.suffix == "mask" and f.desc == "brain"}
     scanner = _sidecar_reader(root, listing)

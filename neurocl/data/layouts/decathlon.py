@@ -4,11 +4,16 @@ import json
 import logging
 import re
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from neurocl.config.text import decode_text
 from neurocl.data.cohort import Cohort, scan_table
-from neurocl.data.images.volumes import UnusableScan, read_header, stem
+from neurocl.data.images.reader import UnusableScan
+from neurocl.data.images.volumes import read_header, stem
+from neurocl.data.layouts.listing import Listing
+from neurocl.data.options import Options
 from neurocl.errors import NeuroclError
 
 log = logging.getLogger(__name__)
@@ -16,11 +21,13 @@ log = logging.getLogger(__name__)
 _CHANNEL_FILE = re.compile(r"(.+)_(00[0-2]\d)")
 
 
-def is_decathlon(names: list[str]) -> bool:
-    return any(name.startswith("imagesTr/") for name in names)
+def recognises(listing: Listing, channels: Sequence[str]) -> bool:
+    """A whole dataset, or only a folder of its images where files by channel are expected."""
+    expected = len(channels) > 1 or listing.root.name.startswith("imagesT")
+    return any(name.startswith("imagesTr/") for name in listing.images) or (expected and _by_channel(listing.images))
 
 
-def has_channel_files(names: list[str]) -> bool:
+def _by_channel(names: list[str]) -> bool:
     """Whether these are `case_0000`, `case_0001`, ...; cases that are merely numbered do not all have a `_0000`."""
     matches = [_CHANNEL_FILE.fullmatch(stem(name)) for name in names]
     cases = {match[1] for match in matches if match}
@@ -48,7 +55,7 @@ def _description(path: Path) -> tuple[list[str], dict[int, str]]:
     return [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)], labels
 
 
-def read_cases(root: Path, names: list[str], channels: list[str], split_files: bool) -> Cohort:
+def _cases(root: Path, names: list[str], channels: list[str], split_files: bool) -> Cohort:
     """Cases with one file for each channel, or one file for all."""
     cases: dict[str, dict[int, str]] = defaultdict(dict)
     for name in names:
@@ -66,14 +73,14 @@ def read_cases(root: Path, names: list[str], channels: list[str], split_files: b
         rows.append({"path": files[min(files)], "subject": case} | by_channel)
         absent = [f"{case}_{index:04d}" for index in range(count) if index not in files]
         reasons.append(f"a channel's file is missing: {', '.join(absent)}" if absent else "")
-    cohort = Cohort(scan_table(rows), "the case names, a subject for each", tuple(channels))
-    cohort.leave_out(reasons)
-    return cohort
+    return Cohort(scan_table(rows), "the case names, a subject for each", tuple(channels)).without(reasons)
 
 
-def read_decathlon(root: Path, names: list[str]) -> Cohort:
+def list_scans(listing: Listing, options: Options, channels: Sequence[str]) -> Cohort:
+    root, names = listing.root, listing.images
+    if not (images := [name for name in names if name.startswith("imagesTr/")]):
+        return _cases(root, names, list(channels), split_files=True)
     channels, label_names = _description(root / "dataset.json")
-    images = [name for name in names if name.startswith("imagesTr/")]
     labels = {stem(name.rpartition("/")[2]): f"{root}/{name}" for name in names if name.startswith("labelsTr/")}
     if not channels:
         try:
@@ -82,11 +89,10 @@ def read_decathlon(root: Path, names: list[str]) -> Cohort:
             if "4D" in error.reason:
                 raise NeuroclError(f"{root} has 4D images, so it needs a dataset.json that names them.") from None
     numbered_cases = any(stem(name.rpartition("/")[2]) in labels for name in images)
-    cohort = read_cases(root, images, channels, has_channel_files(images) and not numbered_cases)
-    cohort.label_names = label_names
-    cohort.scans["segmentation"] = [labels.get(case, "") for case in cohort.scans["subject"]]
+    cohort = _cases(root, images, channels, _by_channel(images) and not numbered_cases)
+    cohort = cohort.assign(segmentation=(labels.get(case, "") for case in cohort.scans["subject"]))
     if unlabelled := list(cohort.scans["segmentation"]).count(""):
         log.warning("%d of %d cases have no file in %s.", unlabelled, len(cohort.scans), root / "labelsTr")
     if others := sum(name.startswith("imagesTs/") for name in names):
         log.info("imagesTs (%d files) is passed over; give that folder to `neurocl predict`.", others)
-    return cohort
+    return replace(cohort, label_names=label_names)

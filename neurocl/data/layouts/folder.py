@@ -4,10 +4,13 @@ import logging
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from neurocl.data.cohort import Cohort, scan_table
-from neurocl.data.images.volumes import stem
+from neurocl.data.images.volumes import EXTENSION, stem
+from neurocl.data.layouts.listing import Listing
+from neurocl.data.options import Options
 from neurocl.data.tables.columns import is_file_column
 from neurocl.errors import NeuroclError, some
 
@@ -50,7 +53,7 @@ def _compile(pattern: str) -> re.Pattern[str]:
                 seen.add(name)
             else:
                 expression += {"*": "[^/]*", "**/": "(?:.*/)?"}.get(piece, re.escape(piece))
-        expression += r"(?i:\.(?:nii|hdr|img|mgh|mgz)(?:\.gz)?)$"
+        expression += EXTENSION.pattern
     try:
         compiled = re.compile(expression)
     except re.error as error:
@@ -162,7 +165,8 @@ def _infer(names: list[str]) -> tuple[list[Fields], str]:
     return _by_file_name(paths)
 
 
-def read_folder(root: Path, names: list[str], pattern: str | None, need_subjects: bool) -> Cohort:
+def list_scans(listing: Listing, options: Options, channels: Sequence[str]) -> Cohort:
+    root, names, pattern = listing.root, listing.images, options.pattern
     if pattern:
         found, how = _by_pattern(root, names, pattern), f"the pattern {pattern}"
     else:
@@ -174,7 +178,7 @@ def read_folder(root: Path, names: list[str], pattern: str | None, need_subjects
         try:
             fields, how = _infer(names)
         except _Ambiguous as doubt:
-            if need_subjects:
+            if not channels:
                 raise NeuroclError(f"Cannot tell the subjects in {root}: {doubt}. {_SETTLE}") from None
             log.warning("In %s, %s. Each file counts as its own subject.", root, doubt)
             fields, how = [{"subject": stem(name)} for name in names], "the paths"

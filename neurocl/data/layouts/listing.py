@@ -24,8 +24,9 @@ def absolute(path: Path | str) -> Path:
 
 
 class Listing(NamedTuple):
-    """Paths relative to the root."""
+    """Paths are relative to the root."""
 
+    root: Path
     images: list[str]  # sorted; a .hdr/.img pair is listed as its .hdr
     sidecars: dict[str, list[str]]  # the names of each folder's JSON files
 
@@ -67,4 +68,4 @@ def list_files(root: Path) -> Listing:
     if foreign:
         message = "%d files in %s are in formats that are not read (%s). Convert them to NIfTI; dcm2niix does DICOM."
         log.warning(message, len(foreign), root, some(foreign, 2))
-    return Listing(sorted(found), dict(sidecars))
+    return Listing(root, sorted(found), dict(sidecars))

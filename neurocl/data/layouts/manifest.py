@@ -80,20 +80,15 @@ def read_manifest(path: Path, options: Options, need_subjects: bool) -> Cohort:
     if not need_subjects:
         table["subject"] = table["subject"].where(table["subject"] != "", table["path"])
 
-    cohort = Cohort(_without_repeats(table, path), f"the column {subject}", channels or ("image",))
+    scans = table.drop_duplicates(ignore_index=True)
+    if len(scans) < len(table):
+        log.warning("%s repeats %d rows; each is used once.", path, len(table) - len(scans))
     needed = [*([f"path_{channel}" for channel in channels] or ["path"]), "subject"]
-    gaps = [[name for name in needed if not row[name]] for row in cohort.scans[needed].to_dict("records")]
-    unnamed = cohort.scans["path"] == ""
-    cohort.scans.loc[unnamed, "path"] = [f"{path}, subject {name}" for name in cohort.scans.loc[unnamed, "subject"]]
-    cohort.leave_out(f"no {' or '.join(gap)} in the manifest" if gap else "" for gap in gaps)
+    gaps = [[name for name in needed if not row[name]] for row in scans[needed].to_dict("records")]
+    cohort = Cohort(scans, f"the column {subject}", channels or ("image",), from_manifest=True)
+    cohort = cohort.assign(path=scans["path"].where(scans["path"] != "", f"{path}, subject " + scans["subject"]))
+    cohort = cohort.without([f"no {' or '.join(gap)} in the manifest" if gap else "" for gap in gaps])
     spellings_of = Counter(name.lower() for name in set(cohort.scans["subject"]))
     if alike := sorted(name for name, count in spellings_of.items() if count > 1):
         log.warning("%s: IDs that differ only in letter case count as different people: %s.", path, some(alike))
     return cohort
-
-
-def _without_repeats(table: pd.DataFrame, path: Path) -> pd.DataFrame:
-    distinct = table.drop_duplicates(ignore_index=True)
-    if len(distinct) < len(table):
-        log.warning("%s repeats %d rows; each is used once.", path, len(table) - len(distinct))
-    return distinct

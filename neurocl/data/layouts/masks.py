@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from neurocl.data.cohort import Cohort
 from neurocl.data.images.volumes import stem
 from neurocl.data.layouts.listing import absolute, list_files
 from neurocl.errors import NeuroclError
@@ -23,7 +24,7 @@ def _identity(name: str) -> Words:
     return words[:-1] if len(words) > 1 and re.fullmatch(r"t[12]w?|\D+", words[-1]) else words
 
 
-def match_masks(scans: pd.DataFrame, folder: Path) -> list[str]:
+def _match_masks(scans: pd.DataFrame, folder: Path) -> list[str]:
     """For each scan, the one mask whose name holds the scan's and adds no number to it; '' if there is no such one."""
     folder = absolute(folder)
     if not folder.is_dir():
@@ -54,3 +55,19 @@ def match_masks(scans: pd.DataFrame, folder: Path) -> list[str]:
         masks.append(f"{folder}/{candidates[0]}" if len(candidates) == 1 else "")
     users = Counter(masks)
     return [mask if users[mask] == 1 else "" for mask in masks]
+
+
+def with_masks(cohort: Cohort, folder: Path | None, required: bool) -> Cohort:
+    """All its scans have a mask or none has, because a network would tell the two kinds apart."""
+    cohort = cohort.assign(mask=_match_masks(cohort.scans, folder)) if folder else cohort
+    if cohort.has("mask"):
+        reason = "no brain mask" + (f": no file in {folder}, or more than one, has its name" if folder else "")
+        return cohort.without(["" if mask else reason for mask in cohort.scans["mask"]])
+    if folder:
+        raise NeuroclError(f"No file in {folder} has a name that holds a scan's, such as {cohort.scans['path'][0]}.")
+    if required:
+        raise NeuroclError(
+            "Brain masks are needed and none was found. Give --masks FOLDER, a manifest with a `mask` column, "
+            "or a BIDS derivative with desc-brain masks."
+        )
+    return cohort

@@ -11,8 +11,9 @@ import numpy as np
 
 from neurocl.data.images import framing
 from neurocl.data.images.intensity import Normalised, normalise
+from neurocl.data.images.reader import Header, UnusableScan, Volume
 from neurocl.data.images.resampling import Grid, centred_grid, resample, resample_labels, to_ras
-from neurocl.data.images.volumes import Header, UnusableScan, Volume, read_header, read_voxels
+from neurocl.data.images.volumes import read_header, read_voxels
 from neurocl.data.preprocessing import MAX_STORED_VOXELS, Preprocessing
 
 MAX_LABELS = 4096
@@ -82,8 +83,8 @@ def _segmentation(path: str, source: Grid, grid: Grid, doubts: list[str]) -> tup
         points = nib.affines.apply_affine(affine, index[:: 1 + len(index) // 100_000])
         if not source.contains(points).any():
             raise UnusableScan(path, "does not overlap the scan; compare their affines")
-        if (outside := 1 - grid.contains(points).mean()) > 0.005:
-            doubts.append(f"labelled voxels lie outside the stored field of view: {outside:.0%}")
+        if outside := 100 * (~grid.contains(points)).mean():
+            doubts.append(f"labelled voxels lie outside the stored field of view: {outside:.3g}%")
     labels = resample_labels(Volume(array, affine), grid, values)
     if lost := set(values) - set(np.unique(labels).tolist()) - {0}:
         doubts.append(f"labels are lost at this spacing and shape: {', '.join(map(str, sorted(lost)))}")

@@ -2,26 +2,26 @@
 
 import hashlib
 import logging
-import math
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from rich.filesize import decimal
 from threadpoolctl import threadpool_limits
 
 from neurocl.data.cohort import Cohort
-from neurocl.data.images.framing import covering_grid
-from neurocl.data.images.resampling import Grid
-from neurocl.data.images.volumes import UnusableScan, files_of, read_header
+from neurocl.data.images.reader import UnusableScan
+from neurocl.data.images.volumes import read_header, reader_for
 from neurocl.data.prepare.conversion import Converted, ScanFiles, convert
+from neurocl.data.prepare.planning import Plan, estimated_bytes
 from neurocl.data.preprocessing import Preprocessing
-from neurocl.data.store import checksum
-from neurocl.data.store.shards import Place, Shards
+from neurocl.data.store.index import Index, Place, checksum
+from neurocl.data.store.shards import Shards
 from neurocl.errors import NeuroclError
 from neurocl.system.cores import allowed_cores
 from neurocl.system.progress import track
@@ -35,33 +35,21 @@ MAX_DEFAULT_WORKERS = 16
 T = TypeVar("T")
 
 
-def scan_files(cohort: Cohort, settings: Preprocessing) -> list[ScanFiles]:
-    scans, blank = cohort.scans, [""] * len(cohort.scans)
-    by_channel = [scans.get(f"path_{channel}", blank) for channel in settings.channels]
-    masks = scans.get("mask", blank) if settings.brain_mask else blank
-    rows = zip(scans["path"], masks, scans.get("segmentation", blank), *by_channel, strict=True)
-    return [ScanFiles(tuple(paths) if all(paths) else (path,), mask, labels) for path, mask, labels, *paths in rows]
+@dataclass(frozen=True)
+class Decoded:
+    """The usable scans of a plan, each with a place in the shards."""
 
-
-def estimated_bytes(files: list[ScanFiles], settings: Preprocessing) -> int:
-    """Exact for a fixed shape; otherwise from the headers of up to 64 scans."""
-    sizes = []
-    for scan in files[:: 1 + len(files) // 64]:
-        shape: tuple[int, ...] | None = settings.shape
-        with suppress(UnusableScan):
-            if shape is None:
-                header = read_header(scan.images[0], len(settings.channels) // len(scan.images))
-                shape = covering_grid(Grid(header.shape, header.affine), settings.spacing).shape
-            sizes.append(math.prod(shape) * (2 * len(settings.channels) + bool(scan.segmentation)))
-    return sum(sizes) * len(files) // max(1, len(sizes))
+    cohort: Cohort
+    settings: Preprocessing
+    shards: Shards
+    places: list[Place]
+    stamps: list[str]
+    digests: list[str]
 
 
 def _on_disk(scan: ScanFiles) -> list[Path]:
-    paths = []
-    for name in filter(None, (*scan.images, scan.mask, scan.segmentation)):
-        header, image = files_of(name)
-        paths += [header] if header == image else [header, image, *filter(Path.is_file, [header.with_suffix(".mat")])]
-    return paths
+    names = filter(None, (*scan.images, scan.mask, scan.segmentation))
+    return [path for name in names for path in reader_for(name).files_of(Path(name))]
 
 
 def _stamp(scan: ScanFiles) -> str:
@@ -97,30 +85,26 @@ def _in_parallel(work: Callable[[int], T], rows: list[int], workers: int) -> Ite
         pool.shutdown(cancel_futures=True)
 
 
-def fill(
-    shards: Shards, cohort: Cohort, settings: Preprocessing, earlier: dict[str, Any], workers: int | None
-) -> tuple[list[Place], list[str]]:
-    """The place and the stamp of each usable scan. The others move to `cohort.excluded`."""
+def decode(plan: Plan, out: Path, earlier: Index | None = None, workers: int | None = None) -> Decoded:
+    settings, files, shards = plan.settings, plan.files(), Shards(out, earlier)
     recipe = checksum(f"{CONVERSION_VERSION}{settings.model_dump_json()}".encode())
     by_stamp, by_hash = {}, {}
     for place, record in shards.survivors(recipe):
         by_stamp[record["stamp"]] = by_hash[record["files"]] = place
     whole = set(by_stamp.values())
-    for stamp, *spot in zip(*(earlier.get(key, ()) for key in ("stamp", "shard", "line")), strict=True):
-        if (place := (spot[0], spot[1])) in whole:
-            by_stamp[stamp] = place
-    files = scan_files(cohort, settings)
+    if earlier:
+        by_stamp |= {stamp: place for stamp, place in zip(earlier.stamp, earlier.places, strict=True) if place in whole}
     stamps = [_stamp(scan) for scan in files]
     places = [by_stamp.get(stamp) if stamp else None for stamp in stamps]
     pending = [row for row, place in enumerate(places) if place is None]
     if pending:
         # Stored scans that nothing has claimed have probably just moved.
         new = pending[len(whole - set(places)) :]
-        needed, free = estimated_bytes([files[row] for row in new], settings), shutil.disk_usage(shards.folder).free
+        needed, free = estimated_bytes([files[row] for row in new], settings), shutil.disk_usage(out).free
         log.info("Reading %d scans; about %s will be written (%s free).", len(pending), decimal(needed), decimal(free))
         if needed > free:
             raise NeuroclError(
-                f"{shards.folder.parent} needs about {decimal(needed)} and its disk has {decimal(free)} free. "
+                f"{out} needs about {decimal(needed)} and its disk has {decimal(free)} free. "
                 "Choose another --out, a larger --spacing or a smaller --shape."
             )
 
@@ -154,7 +138,8 @@ def fill(
             places[row], decoded = shards.append(*result), decoded + 1
         else:
             places[row] = result
-    cohort.leave_out(reasons)
-    if reused := len(cohort.scans) - decoded:
+    kept, stamps = [place for place in places if place], list(compress(stamps, places))
+    if reused := len(kept) - decoded:
         log.info("%d scans were in the store already; %d are new or changed.", reused, decoded)
-    return [place for place in places if place], [stamp for stamp, place in zip(stamps, places, strict=True) if place]
+    digests = [shards.record(place)["digest"] for place in kept]
+    return Decoded(plan.cohort.without(reasons), settings, shards, kept, stamps, digests)

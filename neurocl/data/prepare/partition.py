@@ -3,12 +3,13 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import pandas as pd
 
 from neurocl.data.options import Options
-from neurocl.data.splits import assign_splits, split_shares
+from neurocl.data.prepare.decoding import Decoded
+from neurocl.data.splits import assign_splits, link_subjects, split_shares
+from neurocl.data.store.index import FrozenSplits, Index
 from neurocl.data.tables.columns import SPLITS, find_column, typed
 from neurocl.errors import NeuroclError, nearest_choice, some
 
@@ -56,41 +57,19 @@ def _strata(scans: pd.DataFrame, columns: Sequence[str]) -> dict[str, str]:
     return strata
 
 
-def identical_scans(digests: Sequence[str]) -> list[list[int]]:
-    """The groups of rows that have the same voxels."""
-    digest = pd.Series(digests)
-    repeated = digest[digest.duplicated(keep=False)]
-    return [list(rows) for rows in repeated.groupby(repeated, sort=False).groups.values()]
-
-
-def _one_person(subjects: list[str], twins: list[list[int]]) -> dict[str, str]:
-    """Subjects that share a scan are drawn together, under one of their names."""
-    leader = {subject: subject for subject in subjects}
-
-    def find(name: str) -> str:
-        while leader[name] != name:
-            name = leader[name]
-        return name
-
-    for rows in twins:
-        names = {find(subjects[row]) for row in rows}
-        leader |= dict.fromkeys(names, min(names))
-    return {subject: find(subject) for subject in leader}
-
-
-def settle_splits(scans: pd.DataFrame, digests: list[str], options: Options, earlier: dict[str, Any]) -> dict[str, Any]:
-    """Fill `scans['split']`, and return what the store must remember to keep it frozen."""
-    subjects = list(scans["subject"])
+def settle_splits(decoded: Decoded, options: Options, earlier: Index | None) -> FrozenSplits:
+    """The split of each subject, and of those that the store once held."""
+    scans, digests, subjects = decoded.cohort.scans, decoded.digests, list(decoded.cohort.scans["subject"])
     drawn_by = [list(options.fractions), options.seed, sorted(options.stratify), sorted(options.hold_out_site)]
     frozen: dict[str, str] = {}
     if earlier and not options.resplit:
         # A subject whose ID changed, as when a second cohort joins, is known by its voxels.
-        by_voxels = dict(zip(earlier["digest"], earlier["scans"]["split"], strict=True))
+        by_voxels = dict(zip(earlier.digest, earlier.scans["split"], strict=True))
         frozen = {
             name: by_voxels[digest] for name, digest in zip(subjects, digests, strict=True) if digest in by_voxels
         }
-        frozen |= earlier["splits"]["subjects"]
-        if earlier["splits"]["drawn_by"] != drawn_by:
+        frozen |= earlier.splits["subjects"]
+        if earlier.splits["drawn_by"] != drawn_by:
             log.warning(
                 "The split options changed, but subjects already in the store keep theirs. --resplit draws anew."
             )
@@ -99,16 +78,18 @@ def settle_splits(scans: pd.DataFrame, digests: list[str], options: Options, ear
     shares = split_shares(options.fractions)
     if options.hold_out_site and (rest := 1 - shares.pop("test", 0)):
         shares = {split: share / rest for split, share in shares.items()}
-    person = _one_person(subjects, identical_scans(digests))
+    # Subjects that share a scan are drawn together, under the first of their names.
+    people = link_subjects(scans["subject"], pd.Series(digests))
+    first_name = dict(sorted(zip(people, subjects, strict=True), reverse=True))
+    person = {name: first_name[number] for name, number in zip(subjects, people, strict=True)}
     fixed = {person[name]: split for given in (frozen, requested) for name, split in given.items() if name in person}
     drawn = assign_splits(person.values(), shares, options.seed, fixed=fixed, strata=_strata(scans, options.stratify))
     splits = frozen | {name: frozen.get(name, drawn[person[name]]) for name in person} | requested
-    scans["split"] = pd.Series([splits[name] for name in subjects], dtype=object)
     if earlier:
-        before = set(zip(earlier["digest"], earlier["scans"]["split"], strict=True))
-        known = set(earlier["digest"])
+        before = set(zip(earlier.digest, earlier.scans["split"], strict=True))
+        known = set(earlier.digest)
         rows = zip(subjects, digests, strict=True)
         if moved := {name for name, digest in rows if digest in known and (digest, splits[name]) not in before}:
             message = "%d subjects change split (%s). Models trained on the earlier store may have seen them."
             log.warning(message, len(moved), some(sorted(moved)))
-    return {"subjects": splits, "drawn_by": drawn_by}
+    return FrozenSplits(subjects=splits, drawn_by=drawn_by)

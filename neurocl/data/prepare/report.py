@@ -2,6 +2,7 @@
 
 import base64
 from collections import Counter
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,6 @@ import numpy as np
 import pandas as pd
 
 from neurocl.data.prepare import audit
-from neurocl.data.prepare.partition import identical_scans
 from neurocl.data.store import Store
 from neurocl.data.tables.columns import SPLITS
 from neurocl.reporting.pages import write_page
@@ -71,7 +71,7 @@ def _tally(counts: Counter[Any], limit: int = 8) -> list[tuple[object, int]]:
     return common + [(f"{len(counts) - limit:,} others", rest)] * bool(rest)
 
 
-def write_report(store: Store, excluded: list[tuple[str, str]]) -> None:
+def write_report(store: Store, excluded: Sequence[tuple[str, str]]) -> None:
     scans, sketches, digests = store.scans, bytearray(), []
     doubts: dict[int, list[str]] = {}
     geometry: dict[str, Counter[str]] = {name: Counter() for name in ("Spacing, mm", "Shape", "Orientation")}
@@ -103,7 +103,7 @@ def write_report(store: Store, excluded: list[tuple[str, str]]) -> None:
         {"scan": scans.iloc[row], "score": scores[row], "doubts": doubts.get(row, []), "image": _thumbnail(store, row)}
         for row in chosen
     ]
-    twins = identical_scans(digests)
+    twins = audit.identical_scans(digests)
     numbered = ((number, row) for number, rows in enumerate(twins, 1) for row in rows)
     write_page(
         store.path / "report.html",

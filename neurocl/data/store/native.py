@@ -10,8 +10,9 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 
+from neurocl.data.images.reader import Volume
 from neurocl.data.images.resampling import Grid, resample, resample_labels
-from neurocl.data.images.volumes import Volume, stem
+from neurocl.data.images.volumes import stem
 from neurocl.data.store.reader import Store
 from neurocl.data.tables.columns import is_file_column
 from neurocl.errors import NeuroclError

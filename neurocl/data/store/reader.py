@@ -1,6 +1,5 @@
 """Reading a prepared store. docs/store-format.md describes its files."""
 
-import hashlib
 import json
 import logging
 import math
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from neurocl.data.preprocessing import Preprocessing
+from neurocl.data.store.index import SHARDS, checksum, damaged, read_index
 from neurocl.data.tables import columns
 from neurocl.data.tables.columns import SPLITS
 from neurocl.errors import NeuroclError, nearest_choice
@@ -20,36 +19,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-INDEX, SHARDS = "store.json", "shards"
-
-
-def is_store(path: Path) -> bool:
-    return (path / INDEX).is_file() or any((path / SHARDS).glob("*.voxels"))
-
-
-def _damaged(path: Path, what: str) -> NeuroclError:
-    return NeuroclError(f"The store {path} is damaged: {what}. Run the same `neurocl prepare` again to mend it.")
-
-
-class NewerFormat(NeuroclError):
-    """The store is not damaged, so `prepare` must not write over it."""
-
-
-def read_index(path: Path) -> dict[str, Any]:
-    if not (path / INDEX).is_file():
-        if (path / SHARDS).is_dir():
-            raise NeuroclError(f"The store {path} is not finished. Run the same `neurocl prepare` again.")
-        raise NeuroclError(f"There is no store at {path}. Make one with `neurocl prepare SOURCE --out {path}`.")
-    try:
-        index = json.loads((path / INDEX).read_bytes())
-        version = index["format_version"]
-    except (ValueError, KeyError, TypeError):
-        raise _damaged(path, f"{INDEX} cannot be read") from None
-    if version != FORMAT_VERSION:
-        raise NewerFormat(f"{path} has store format {version}, and this neurocl reads {FORMAT_VERSION}. Upgrade it.")
-    return index
-
 
 class Store:
     """Scans in RAS at one spacing, read from memory maps. Row i of `scans` describes `store[i]`."""
@@ -57,30 +26,26 @@ class Store:
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
         index = read_index(self.path)
-        self.preprocessing = Preprocessing.model_validate(index["preprocessing"])
-        self.fingerprint: str = index["fingerprint"]
-        self.scans = pd.DataFrame(index["scans"], dtype=object)
-        self.label_values: list[int] = index["label_values"]
-        self.label_names = {int(value): name for value, name in index["label_names"].items()}
-        self._places: list[tuple[str, int]] = list(zip(index["shard"], index["line"], strict=True))
+        self.preprocessing, self.fingerprint = index.preprocessing, index.fingerprint
+        self.scans, self._places = pd.DataFrame(index.scans, dtype=object), index.places
+        self.label_values = index.label_values
+        self.label_names = {int(value): name for value, name in index.label_names.items()}
         self._maps: dict[str, np.ndarray] = {}
         self._records: dict[str, list[bytes]] = {}
-        for name, shard in index["shards"].items():
+        for name, shard in index.shards.items():
             voxels = self.path / SHARDS / f"{name}.voxels"
             try:
                 size, records = voxels.stat().st_size, voxels.with_suffix(".jsonl").read_bytes()
             except FileNotFoundError as error:
-                raise _damaged(self.path, f"{error.filename} is missing") from None
+                raise damaged(self.path, f"{error.filename} is missing") from None
             if size < shard["bytes"]:
-                raise _damaged(
-                    self.path, f"the shard {voxels.name} is truncated ({size:,} of {shard['bytes']:,} bytes)"
-                )
+                raise damaged(self.path, f"the shard {voxels.name} is truncated ({size:,} of {shard['bytes']:,} bytes)")
             if checksum(records) != shard["records"]:
-                raise _damaged(self.path, f"{name}.jsonl is truncated or altered")
+                raise damaged(self.path, f"{name}.jsonl is truncated or altered")
             self._maps[name] = np.asarray(np.memmap(voxels, np.uint8, "r"))
             self._records[name] = records.split(b"\n")
         table = self.path / "scans.tsv"
-        if table.is_file() and checksum(table.read_bytes()) != index["scans_tsv"]:
+        if table.is_file() and checksum(table.read_bytes()) != index.scans_tsv:
             log.warning("%s was changed, but it is only a copy. Set labels and splits with `prepare --labels`.", table)
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
@@ -158,10 +123,6 @@ class Store:
     def label(self, column: str) -> pd.Series:
         """Floats if every value is a number, else text; NaN where missing."""
         return columns.typed(self.scans[columns.find_column(self.scans, column, f"The store {self.path}")])
-
-
-def checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:32]
 
 
 def open_store(path: Path | str) -> Store:

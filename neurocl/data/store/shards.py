@@ -11,21 +11,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from neurocl.data.store.reader import checksum
+from neurocl.data.store.index import SHARDS, Index, Place, SealedShard, checksum
 from neurocl.storage.atomic import sync
 
 SHARD_BYTES = 16 * 2**30
 MAX_SMALL_SHARDS = 8
 _ALIGNMENT = 64
 
-Place = tuple[str, int]  # a shard's name and a line of its log
-
 
 class Shards:
-    def __init__(self, folder: Path, published: dict[str, dict[str, Any]]) -> None:
-        """`published` is what the index says of the shards, if there is one."""
-        folder.mkdir(exist_ok=True)
-        self.folder, self._published = folder, published
+    def __init__(self, store: Path, earlier: Index | None) -> None:
+        self.folder, self._published = store / SHARDS, earlier.shards if earlier else {}
+        self.folder.mkdir(exist_ok=True)
         self._logs: dict[str, list[bytes]] = {}
         self._current, self._size = "", 0
 
@@ -48,17 +45,18 @@ class Shards:
         for path in sorted(self.folder.glob("*.voxels")):
             name, status = path.stem, path.stat()
             lines = self._log(name).read_bytes() if self._log(name).is_file() else b""
-            published = self._published.get(name, {})
+            published = self._published.get(name)
             if published and published["records"] != checksum(lines):
                 continue
-            untouched = published.get("modified") == status.st_mtime_ns and published["bytes"] == status.st_size
+            state = status.st_mtime_ns, status.st_size
+            untouched = published and (published["modified"], published["bytes"]) == state
             self._logs[name] = lines.split(b"\n")
             for line in range(len(self._logs[name]) - 1):
                 try:
                     record = self.record((name, line))
                 except ValueError:
                     continue
-                trusted = untouched and line not in published["unused"]
+                trusted = published and untouched and line not in published["unused"]
                 if record["recipe"] == recipe and (
                     trusted or checksum(self._content(name, record)) == record["checksum"]
                 ):
@@ -92,7 +90,7 @@ class Shards:
             moved[place] = self.append(self._content(place[0], record), record)
         return [moved.get(place, place) for place in places]
 
-    def sealed(self, places: list[Place]) -> dict[str, dict[str, Any]]:
+    def sealed(self, places: list[Place]) -> dict[str, SealedShard]:
         """Flush the shards in use to the disk, and describe them for the index."""
         described, used = {}, set(places)
         for name in sorted({name for name, _ in used}):
@@ -100,8 +98,9 @@ class Shards:
             sync(self._log(name))
             status, lines = self._voxels(name).stat(), self._log(name).read_bytes()
             unused = [line for line in range(lines.count(b"\n")) if (name, line) not in used]
-            described[name] = {"bytes": status.st_size, "modified": status.st_mtime_ns, "records": checksum(lines)}
-            described[name]["unused"] = unused
+            described[name] = SealedShard(
+                bytes=status.st_size, modified=status.st_mtime_ns, records=checksum(lines), unused=unused
+            )
         sync(self.folder)
         return described
 

@@ -24,9 +24,7 @@ _FILE_NAME = re.compile(r"path|file.?(name|path)?|image|scan", re.IGNORECASE)
 Links = list[tuple[int, ...]]  # for each scan, the table's rows about it
 
 
-def _links_by_subject(scans: pd.DataFrame, table: pd.DataFrame, column: str, loosely: bool) -> Links:
-    """With several cohorts, `scans.attrs['scoped']` is set and each subject reads `cohort/ID`."""
-    scoped = scans.attrs.get("scoped", False)
+def _links_by_subject(scans: pd.DataFrame, table: pd.DataFrame, column: str, loosely: bool, scoped: bool) -> Links:
     cohorts = defaultdict(set)
     for subject in scans["subject"].unique():
         cohort, _, own = subject.partition("/") if scoped else ("", "", subject)
@@ -69,9 +67,11 @@ def _reach(links: Links) -> int:
     return sum(map(bool, links))
 
 
-def _choose_id(scans: pd.DataFrame, table: pd.DataFrame, path: Path, chosen: str | None) -> tuple[str, Links]:
+def _choose_id(
+    scans: pd.DataFrame, table: pd.DataFrame, path: Path, chosen: str | None, scoped: bool
+) -> tuple[str, Links]:
     def linked(column: str, loosely: bool = True) -> Links:
-        by_subject = _links_by_subject(scans, table, column, loosely)
+        by_subject = _links_by_subject(scans, table, column, loosely, scoped)
         if all(by_subject):
             return by_subject
         return max(_links_by_file(scans, table[column]), by_subject, key=_reach)
@@ -134,9 +134,10 @@ def join_labels(
     path: Path,
     id_column: str | None = None,
     session_column: str | None = None,
+    scoped: bool = False,
 ) -> pd.DataFrame:
     """The scans with the table's columns. A visit's value wins over its subject's; conflicting rows give none."""
-    key, links = _choose_id(scans, table, path, id_column)
+    key, links = _choose_id(scans, table, path, id_column, scoped)
     visit = find_column(table, session_column, path) if session_column else column_named(table, *SESSION_NAMES)
     own, general = _by_visit(scans, links, table[visit]) if visit else (Links([()] * len(scans)), links)
     if visit and not _reach(own) + _reach(general):
@@ -187,6 +188,4 @@ def join_labels(
         log.warning("%s has %d conflicts, left empty: %s.%s", path, len(conflicts), some(conflicts, 5, "; "), hint)
     if +replaced:
         log.info("  It replaces earlier values of %s", some(f"{name} ({count})" for name, count in (+replaced).items()))
-    result = pd.DataFrame({name: scans[name] for name in scans} | joined, dtype=object)
-    result.attrs = scans.attrs
-    return result
+    return pd.DataFrame({name: scans[name] for name in scans} | joined, dtype=object)

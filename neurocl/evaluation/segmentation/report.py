@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from neurocl.data.images.reader import UnusableScan, Volume
 from neurocl.data.images.resampling import Grid, resample, resample_labels
-from neurocl.data.images.volumes import UnusableScan, Volume, read_header, read_volume, read_voxels
-from neurocl.data.preprocessing import default_normalisation
+from neurocl.data.images.volumes import read_header, read_volume, read_voxels
+from neurocl.data.preprocessing import modality_of
 from neurocl.data.store import Store, is_store
 from neurocl.data.store.native import case_names, native_labels
 from neurocl.errors import NeuroclError
@@ -31,7 +32,7 @@ FORMAT_VERSION = 1
 def pet_channel(store: Store) -> str | None:
     """The first channel that is named as PET and kept in its own units."""
     pairs = zip(store.preprocessing.channels, store.preprocessing.normalisation, strict=True)
-    return next((name for name, method in pairs if method == default_normalisation(name, True) == "none"), None)
+    return next((name for name, method in pairs if method == "none" and modality_of(name) == "PET"), None)
 
 
 def _read_sources(store: Store, row: int, pet: str | None) -> tuple[np.ndarray, np.ndarray | None]:

@@ -1,0 +1,83 @@
+"""`store.json`, which alone decides what is in a store. docs/store-format.md describes its keys."""
+
+import hashlib
+import json
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, TypedDict
+
+from neurocl.data.preprocessing import Preprocessing
+from neurocl.errors import NeuroclError
+from neurocl.storage.atomic import write_text
+
+FORMAT_VERSION = 1
+INDEX, SHARDS = "store.json", "shards"
+
+Place = tuple[str, int]  # a shard's name and a line of its log
+
+
+class SealedShard(TypedDict):
+    bytes: int
+    modified: int
+    records: str
+    unused: list[int]
+
+
+class FrozenSplits(TypedDict):
+    subjects: dict[str, str]
+    drawn_by: list[Any]
+
+
+@dataclass(frozen=True)
+class Index:
+    preprocessing: Preprocessing
+    fingerprint: str
+    label_values: list[int]
+    label_names: dict[str, str]
+    shards: dict[str, SealedShard]
+    scans_tsv: str
+    scans: dict[str, list[str]]
+    shard: list[str]
+    line: list[int]
+    stamp: list[str]
+    digest: list[str]
+    splits: FrozenSplits
+
+    @property
+    def places(self) -> list[Place]:
+        return list(zip(self.shard, self.line, strict=True))
+
+    def write(self, folder: Path) -> None:
+        keys = {"format_version": FORMAT_VERSION, **vars(self), "preprocessing": self.preprocessing.model_dump()}
+        write_text(folder / INDEX, json.dumps(keys))
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def is_store(path: Path) -> bool:
+    return (path / INDEX).is_file() or any((path / SHARDS).glob("*.voxels"))
+
+
+def damaged(path: Path, what: str) -> NeuroclError:
+    return NeuroclError(f"The store {path} is damaged: {what}. Run the same `neurocl prepare` again to mend it.")
+
+
+class NewerFormat(NeuroclError):
+    """The store is not damaged, so `prepare` must not write over it."""
+
+
+def read_index(path: Path) -> Index:
+    if not (path / INDEX).is_file():
+        if (path / SHARDS).is_dir():
+            raise NeuroclError(f"The store {path} is not finished. Run the same `neurocl prepare` again.")
+        raise NeuroclError(f"There is no store at {path}. Make one with `neurocl prepare SOURCE --out {path}`.")
+    try:
+        keys = json.loads((path / INDEX).read_bytes())
+        if (version := keys["format_version"]) > FORMAT_VERSION:
+            raise NewerFormat(f"{path} has store format {version}. Upgrade neurocl to read it.")
+        keys["preprocessing"] = Preprocessing.model_validate(keys["preprocessing"])
+        return Index(*(keys[field.name] for field in fields(Index)))
+    except (ValueError, KeyError, TypeError):
+        raise damaged(path, f"{INDEX} cannot be read") from None
