@@ -1,19 +1,36 @@
-"""Contrastive pretraining, fine-tuning and segmentation of 3D medical images.
+"""Self-supervised pretraining, fine-tuning and segmentation of 3D medical images.
 
-The public names are listed in docs/api.md. They load on first use, so that `neurocl --help` never imports torch.
+The public names are listed in docs/api.md. Heavy ones load on first use, so that `neurocl --help` never imports torch.
 """
 
 from importlib import import_module
+from importlib.metadata import version
 from typing import Any
 
-__all__ = ["NeuroclError", "distributed", "load_encoder", "losses", "open_store"]
+from neurocl.api import embed, evaluate, export, load_encoder, load_model, predict, prepare, train
+from neurocl.errors import NeuroclError
 
-_HOMES = {"NeuroclError": "errors", "load_encoder": "models.saved.loading", "open_store": "data.store"}
+__all__ = [
+    "NeuroclError",
+    "distributed",
+    "embed",
+    "evaluate",
+    "export",
+    "extend",
+    "load_encoder",
+    "load_model",
+    "losses",
+    "open_store",
+    "predict",
+    "prepare",
+    "train",
+]
+__version__ = version("neurocl")
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"neurocl.{_HOMES[name]}"), name)
+    if name == "open_store":
+        return import_module("neurocl.data.store").open_store
     if name in __all__:
         return import_module(f"neurocl.{name}")
     raise AttributeError(f"module 'neurocl' has no attribute {name!r}")

@@ -136,7 +136,7 @@ def soak(folder: Path, kills: int, seed: int, changes: dict[str, str]) -> bool:
         keys["data.store"] = str(folder / "store")
     # Imported here once, rather than by every job.
     task_of(keys)
-    import_module("neurocl.models.encoders.vit")
+    import_module("neurocl.models.encoders.vit.network")
     typical = time_a_whole_run({**keys, "run.dir": str(folder / "whole")})
     keys["run.dir"], draw, landed = str(folder / "killed"), random.Random(seed), Counter[str]()
     for kill in range(kills):

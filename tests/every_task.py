@@ -3,12 +3,12 @@
 from functools import cached_property
 
 from neurocl.data.prepare.pipeline import prepare
-from neurocl.tasks import TASKS
+from neurocl.registry import TASKS
 from tests.runs import small_run
 from tests.segmented import write_cases
 from tests.tiny_sam import tiny_keys, write_tiny_sam
 
-TASK_NAMES = list(TASKS)
+TASK_NAMES = TASKS.names()
 DYNUNET = {"model.name": "dynunet", "model.filters": 8, "model.levels": 3, "task.patch": [16, 16, 16]}
 
 

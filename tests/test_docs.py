@@ -2,17 +2,17 @@ import re
 
 import pytest
 
-from neurocl.tasks import TASKS, find_task
+from neurocl.registry import TASKS
 from tests.launching import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", TASKS.names())
 def test_every_key_is_documented(task):
     text = "".join(page.read_text() for page in PAGES)
     # The table of transforms names their parameters without the prefix.
-    names = [key.split(".")[2] if key.count(".") == 2 else key for key in find_task(task).Settings.keys()]  # noqa: SIM118
+    names = [key.split(".")[2] if key.count(".") == 2 else key for key in TASKS.find(task).Settings.keys()]  # noqa: SIM118
     assert [name for name in names if f"`{name}" not in text] == []
 
 

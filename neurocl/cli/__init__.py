@@ -1,14 +1,16 @@
 """The command line. Each command is the function `command` of the module with its name."""
 
 import io
-import logging
 import os
 import sys
 from importlib import import_module
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
 from neurocl.errors import NeuroclError
+from neurocl.system.messages import show_messages
 
 COMMANDS = (
     "demo",
@@ -25,32 +27,34 @@ COMMANDS = (
 )
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"neurocl {version('neurocl')}")
+        raise typer.Exit
+
+
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Self-supervised pretraining, fine-tuning and segmentation of 3D medical images."""
+
+
 def build_app() -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-    app.callback(help="Contrastive pretraining, fine-tuning and segmentation of 3D medical images.")(lambda: None)
+    app.callback()(_options)
     for name in COMMANDS:
         module = import_module(f"neurocl.cli.{name}")
         app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
     return app
 
 
-class _Messages(logging.Handler):
-    """Looks the streams up at each message, because a progress bar swaps them while it is shown."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING:
-            print(f"warning: {record.getMessage()}", file=sys.stderr, flush=True)
-        else:
-            print(record.getMessage(), flush=True)
-
-
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Batch jobs often run in an ASCII locale, and IDs or paths need not be ASCII.
         sys.stdout.reconfigure(errors="backslashreplace")
-    log = logging.getLogger("neurocl")
-    log.handlers, log.propagate = [_Messages()], False
-    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    show_messages()
     try:
         build_app()(arguments, prog_name="neurocl")
     except (NeuroclError, OSError) as error:

@@ -1,34 +1,36 @@
+from collections.abc import Iterator
+from inspect import Parameter, signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from neurocl import api
+from neurocl.cli.options import Model, Source, Trust
+from neurocl.config.recipe import read_pairs
+from neurocl.config.settings import PredictOptions
+from neurocl.registry import TASKS
+
 
 def command(
-    model: Annotated[Path, typer.Argument(help="An export or a run.")],
-    source: Annotated[Path, typer.Argument(help="Raw scans or a store.")],
+    model: Model,
+    source: Source,
     out: Annotated[Path, typer.Option(help="The folder to write.")],
-    masks: Annotated[Path | None, typer.Option(help="Brain masks, if the model was trained on masked scans.")] = None,
-    ensemble: Annotated[
-        list[Path] | None, typer.Option(help="Segmentation: a further model, such as another fold, to average with.")
-    ] = None,
-    box: Annotated[
-        tuple[int, int, int, int, int, int] | None,
-        typer.Option(metavar="I0 J0 K0 I1 J1 K1", help="Promptable: two corners on one slice, in the scan's voxels."),
-    ] = None,
-    point: Annotated[
-        tuple[int, int, int] | None, typer.Option(metavar="I J K", help="Promptable: a voxel inside the structure.")
-    ] = None,
+    pairs: Annotated[list[str] | None, typer.Argument(metavar="[NAME=VALUE]...", help="A plug-in's options.")] = None,
+    trust: Trust = False,
+    **options: Any,
 ) -> None:
     """Predict labels (a table) or masks (on each scan's own grid)."""
-    from neurocl.errors import NeuroclError
-    from neurocl.models.saved.loading import open_model
-    from neurocl.tasks import find_task
+    api.predict(model, source, out, trust=trust, **options | read_pairs(pairs or ()))
 
-    saved = open_model(model)
-    task = find_task(saved.card["task"])
-    options = {"masks": masks, "ensemble": ensemble, "box": box, "point": point}
-    given = {name: value for name, value in options.items() if value}
-    for name in given.keys() - set(task.predict_options):
-        raise NeuroclError(f"--{name} does not apply to a {saved.card['task']} model.")
-    task.predict(saved, source, out, **given)
+
+def _declared_options() -> Iterator[Parameter]:
+    """A flag for each prediction option that a built-in task declares."""
+    kinds = [getattr(package, "Prediction", PredictOptions) for package in TASKS.packages]
+    for name, field in {name: field for kind in kinds for name, field in kind.model_fields.items()}.items():
+        option = typer.Option(help=field.description, metavar=field.title)
+        yield Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[field.annotation, option])
+
+
+*_named, _ = signature(command).parameters.values()
+command.__signature__ = signature(command).replace(parameters=[*_named, *_declared_options()])  # type: ignore[attr-defined]

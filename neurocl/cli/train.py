@@ -3,6 +3,8 @@ import gc
 
 import typer
 
+from neurocl import api
+
 # Keys and the single-script flags are read by neurocl.config.
 CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
 
@@ -24,7 +26,6 @@ def command(context: typer.Context) -> None:
         keys = read_arguments(context.args)
 
         from neurocl.engine.backend.launch import leave_ranks
-        from neurocl.training.run import train
 
-        train(keys)
+        api.train(None, keys)
         leave_ranks()

@@ -1,6 +1,7 @@
 """From a recipe and command-line words to dotted keys. Values stay text until the settings give them a type."""
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,15 @@ import yaml
 
 from neurocl.config.flags import split_flags
 from neurocl.config.section import flatten
-from neurocl.config.settings import ALTERNATIVES, FAMILY_KEYS
+from neurocl.config.settings import ALTERNATIVES
 from neurocl.config.shipped import shipped
 from neurocl.config.text import decode_text
 from neurocl.errors import NeuroclError, nearest_choice
+from neurocl.registry import ENCODERS
 
 log = logging.getLogger(__name__)
 
 MAX_BYTES = 1 << 20
-_OF_ONE_FAMILY = {f"model.{key}" for keys in (["width"], *FAMILY_KEYS.values()) for key in keys}
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -46,8 +47,10 @@ def _parse_yaml(text: str, source: object) -> Any:
         raise NeuroclError(f"{source} is not YAML text: {error}") from None
 
 
-def _is_vit(name: object) -> bool:
-    return str(name).lower().startswith("vit")
+def _keys_of_family(name: Any) -> set[str]:
+    """The `model.` keys that only this kind of encoder has."""
+    kind = ENCODERS.built_in.get(ENCODERS.canonical(name))
+    return {f"model.{key}" for key in kind.own_keys()} if kind else set()
 
 
 def override(keys: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,10 +58,11 @@ def override(keys: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
         key: None if isinstance(value, str) and value.lower() in ("", "~", "null", "none") else value
         for key, value in changes.items()
     }
-    names = [source.get("model.name") for source in (keys, changes)]
-    if all(names) and _is_vit(names[0]) != _is_vit(names[1]):
-        # A ResNet's width or stem says nothing about a ViT, nor the reverse.
-        keys = {key: value for key, value in keys.items() if key not in _OF_ONE_FAMILY}
+    before, after = (source.get("model.name") for source in (keys, changes))
+    if before and after and before != after:
+        # A ResNet's width or stem says nothing about a ViT, nor one class's arguments about another's.
+        dropped = _keys_of_family(before) if _keys_of_family(before) != _keys_of_family(after) else set()
+        keys = {key: value for key, value in keys.items() if key not in dropped and not key.startswith("model.args.")}
     merged = {**keys, **changes}
     for pair in ALTERNATIVES:
         given = [key for key in pair if changes.get(key) is not None]
@@ -90,19 +94,36 @@ def _read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     return override(inherited, flatten({key: value for key, value in content.items() if value != ""}))
 
 
+def _of_recipe(recipe: str | os.PathLike[str] | None) -> dict[str, Any]:
+    if recipe is None:
+        return {}
+    path = _find(os.fspath(recipe), Path())
+    return {"run.dir": f"runs/{path.stem}", **_read(path)}
+
+
+def read_keys(recipe: str | os.PathLike[str] | None, keys: Mapping[str, Any]) -> dict[str, Any]:
+    """A recipe's keys with Python values on top."""
+    changes = {key.lower(): os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in flatten(keys).items()}
+    return override(_of_recipe(recipe), changes)
+
+
+def read_pairs(words: Sequence[str]) -> dict[str, Any]:
+    for word in words:
+        if "=" not in word:
+            raise NeuroclError(f"Expected name=value, but got {word}.")
+    pairs = (word.split("=", 1) for word in words)
+    return {key.strip().lower(): _parse_yaml(v, key) if v.startswith(("[", "{")) else v for key, v in pairs}
+
+
 def read_arguments(arguments: Sequence[str]) -> dict[str, Any]:
     """The keys of `[RECIPE] [--flag ...] [key=value ...]`; later ones win."""
-    flag_keys, words = split_flags(arguments)
+    trust = {"model.trust": True} if "--trust" in arguments else {}
+    flag_keys, words = split_flags([word for word in arguments if word != "--trust"])
     recipes = [word for word in words if "=" not in word]
     if len(recipes) > 1:
         raise NeuroclError(f"Expected one recipe, then key=value pairs, but got {' and '.join(recipes)}.")
     if not recipes and not flag_keys:
         log.info("No recipe given: using `demo`.")
         recipes = ["demo"]
-    keys: dict[str, Any] = {}
-    if recipes:
-        path = _find(recipes[0], Path())
-        keys = {"run.dir": f"runs/{path.stem}", **_read(path)}
-    pairs = (word.split("=", 1) for word in words if "=" in word)
-    typed = {key.strip().lower(): _parse_yaml(v, key) if v.startswith(("[", "{")) else v for key, v in pairs}
-    return override(override(keys, flag_keys), flatten(typed))
+    typed = flatten(read_pairs([word for word in words if "=" in word]))
+    return override(override(_of_recipe(recipes[0] if recipes else None), flag_keys), typed | trust)

@@ -1,6 +1,7 @@
 """What every group of settings shares: unknown keys are errors, and choices ignore letter case."""
 
 from collections.abc import Mapping
+from difflib import SequenceMatcher
 from typing import Any, Literal, Self, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -52,21 +53,37 @@ class Section(BaseModel):
     @classmethod
     def parse(cls, flat: Mapping[str, Any]) -> Self:
         """Validate dotted keys, with a message for each one that is wrong."""
-        known = cls.keys()
-        for key in flat:
-            if not any(key == name or key.startswith(f"{name}.") for name in known):
-                raise NeuroclError(f"Unknown key {key}. {nearest_choice(key, known)}")
         try:
             return cls.model_validate(nest(flat))
         except ValidationError as error:
-            raise NeuroclError("\n".join(_explain(problem) for problem in error.errors())) from None
+            problems = error.errors()
+        if unknown := [_key_of(problem) for problem in problems if problem["type"] == "extra_forbidden"]:
+            key = next((key for key in flat if f"{key}.".startswith(f"{unknown[0]}.")), unknown[0])
+            raise NeuroclError(f"Unknown key {key}. {_nearest_keys(key, cls.keys())}")
+        raise NeuroclError("\n".join(map(_explain, problems)))
 
     def flat(self) -> dict[str, Any]:
         return flatten(self.model_dump(mode="json"))
 
 
+def _key_of(problem: Any) -> str:
+    return ".".join(map(str, problem["loc"]))
+
+
+def _nearest_keys(key: str, known: list[str]) -> str:
+    """A key may be misspelt, or lie in another section."""
+
+    def likeness(other: str) -> float:
+        pairs = ((key, other), (key.rpartition(".")[2], other.rpartition(".")[2]))
+        whole, name = (SequenceMatcher(None, *pair).ratio() for pair in pairs)
+        return whole + name
+
+    near = [other for other in sorted(known, key=likeness, reverse=True)[:3] if likeness(other) > 1]
+    return f"Did you mean {' or '.join(near)}?" if near else "docs/keys.md and the task's page list the keys."
+
+
 def _explain(problem: Any) -> str:
-    key, given = ".".join(map(str, problem["loc"])), problem["input"]
+    key, given = _key_of(problem), problem["input"]
     message = problem["msg"].removeprefix("Value error, ").rstrip(".") + "."
     if problem["type"] == "literal_error":
         message = f"Not a valid choice. {nearest_choice(str(given), problem['ctx']['expected'].split(chr(39))[1::2])}"

@@ -1,12 +1,22 @@
 """The settings that every task shares. A task adds its own sections; docs/keys.md describes each key."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
+from neurocl.config.arguments import Arguments
 from neurocl.config.durations import Duration
 from neurocl.config.section import Section
+from neurocl.registry import HOOKS, TASKS
 
 Probability = Annotated[float, Field(ge=0, le=1)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
@@ -18,8 +28,6 @@ ALTERNATIVES = (
     ("optim.warmup_steps", "optim.warmup_epochs"),
     ("eval.every_steps", "eval.every_epochs"),
 )
-# The `model.` keys that only one family of encoders has.
-FAMILY_KEYS = {"resnet": ("norm", "stem", "regions"), "vit": ("patch_size", "depth", "skip_background", "drop_path")}
 
 
 class DataSettings(Section):
@@ -37,10 +45,22 @@ class ModelSettings(Section):
     name: str = "resnet18"
     init_from: Path | None = None
     init_epoch: PositiveInt | None = None
+    trust: bool = False
 
 
 class TaskSettings(Section):
-    name: str = "contrastive"
+    name: Annotated[str, BeforeValidator(TASKS.canonical)] = "contrastive"
+
+
+class HookEntry(Section):
+    name: Annotated[str, BeforeValidator(HOOKS.canonical)]
+    args: Arguments = Field(default={})
+
+
+def _hook_entries(given: Any) -> Any:
+    """A name alone will do, and one hook needs no list."""
+    entries = given if isinstance(given, list | tuple) else [given] if given else []
+    return [entry if isinstance(entry, dict) else {"name": entry} for entry in entries]
 
 
 class TrainSettings(Section):
@@ -56,6 +76,7 @@ class TrainSettings(Section):
     gradient_penalty: NonNegativeFloat = 0.0
     overflow_replays: NonNegativeInt = 8
     max_skipped_steps: PositiveInt = 10
+    hooks: Annotated[tuple[HookEntry, ...], BeforeValidator(_hook_entries)] = ()
 
 
 class OptimSettings(Section):
@@ -66,6 +87,7 @@ class OptimSettings(Section):
     beta2: BelowOne = 0.999
     clip_norm: PositiveFloat | None = 1.0
     layer_decay: Fraction = 1.0
+    encoder_lr_scale: Fraction = 1.0
     schedule: Literal["constant", "step", "multistep", "cosine", "one_cycle", "plateau"] = "constant"
     warmup_steps: NonNegativeInt | None = None
     warmup_epochs: NonNegativeFloat | None = None
@@ -123,3 +145,9 @@ class Settings(Section):
         if self.model.init_epoch and not self.model.init_from:
             raise ValueError("model.init_epoch needs model.init_from")
         return self
+
+
+class PredictOptions(Section):
+    """The options of `predict` that every task has. A task's subclass declares its own."""
+
+    masks: Path | None = Field(None, description="Brain masks, if the model was trained on masked scans.")

@@ -11,6 +11,7 @@ from neurocl.data.sampling.sampler import Stream, random_for
 from neurocl.distributed.ranks import share, split, world_size
 from neurocl.engine.task import Batch, Task
 from neurocl.errors import NeuroclError
+from neurocl.models.view_draws import seed_views
 
 
 def plan_chunks(batch_size: int, chunk_size: int | None) -> list[range]:
@@ -61,10 +62,13 @@ class Feed:
         """
         for index, slots in enumerate(self.slots):
             last = index == len(self.slots) - 1
-            loaded = self._take((step, index), (step + (not again), 0) if last else (step, index + 1))
-            batch = self._task.augment(loaded)
+            next_pass = step if again else step + 1
+            following = (next_pass, 0) if last else (step, index + 1)
+            batch = self._task.augment(self._take((step, index), following))
             self._seed_dropout(step, slots.start)
+            seed_views((self._task.settings.run.seed, step, slots))
             yield batch, last
 
     def close(self) -> None:
+        seed_views(None)
         self._reader.shutdown(cancel_futures=True)

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import Any
 
+from torch import Tensor
+
 from neurocl.engine.task import Batch
 from neurocl.storage.checkpoint import Checkpoint
 
@@ -60,6 +62,9 @@ class Hook:
 
     def after_evaluation(self, progress: Progress, figures: Figures) -> Request:
         return Request.NONE
+
+    def show(self, progress: Progress, pictures: dict[str, Tensor]) -> None:
+        """The task's volumes `[B, C, X, Y, Z]`, at each evaluation."""
 
     def before_save(self, progress: Progress) -> None:
         pass

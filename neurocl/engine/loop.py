@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from neurocl.distributed.gather import sum_with_grad
-from neurocl.distributed.ranks import gather_lists, world_size
+from neurocl.distributed.ranks import gather_lists, rank, world_size
+from neurocl.engine.backend.averaged import follow, paired_tensors
 from neurocl.engine.hook import Figures, Hook, Progress, Request
 from neurocl.engine.rules import Accumulate, restored, running_statistics
 from neurocl.engine.state import Saver
@@ -29,6 +30,7 @@ class Loop:
         self.rule, self.task, self.backend = rule, rule.task, rule.backend
         self.progress, self.hooks, self.saver = progress, hooks, saver
         self._statistics = running_statistics(self.backend.model)
+        self._averages = paired_tensors(self.backend.model, self.task.averaged)
 
     def run(self) -> Request:
         """Train until finished or paused, and return FINISH or the reasons for the pause."""
@@ -80,7 +82,10 @@ class Loop:
         figures, requests = self._agree({**shares, "grad_norm": norm}, self._requests())
         finite = math.isfinite(figures["grad_norm"])
         self.backend.end_update(apply=finite)
-        if not finite:
+        if finite:
+            follow(self._averages, self.task.momentum(done))
+            self.task.after_update(self.backend.model, done)
+        else:
             for buffer, before in zip(self._statistics, statistics, strict=True):
                 buffer.copy_(before)
         return figures, requests
@@ -122,7 +127,10 @@ class Loop:
     def _evaluate(self) -> Request:
         with self._timed("evaluation"), self.backend.whole_model() as model, torch.no_grad():
             figures = self.task.evaluate(model, self.backend.device)
+            pictures = self.task.pictures(model, self.backend.device) if rank() == 0 else {}
         self.progress.evaluation_due = False
+        for hook in self.hooks:
+            hook.show(self.progress, pictures)
         answers = [hook.after_evaluation(self.progress, figures) for hook in self.hooks]
         return self._agree({}, reduce(or_, answers, self._requests() & Request.PAUSE))[1]
 

@@ -1,15 +1,19 @@
 """Update rules: each turns a step's global batch into gradients, which the backend then applies."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
+from operator import add
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_structure, tree_unflatten
 
 from neurocl.engine.backend.replicated import Backend
 from neurocl.engine.feed import Feed
+from neurocl.engine.layers import check_layers
 from neurocl.engine.task import Batch, Loss, Task
 from neurocl.errors import NeuroclError
 
@@ -17,8 +21,14 @@ from neurocl.errors import NeuroclError
 Shares = dict[str, Tensor]
 
 
-def _shares(loss: Loss) -> Shares:
-    return {name: value.detach() / loss.count for name, value in {"loss": loss.total, **loss.logs}.items()}
+def _mean(losses: Sequence[Loss]) -> Tensor:
+    return reduce(add, (loss.total / loss.count for loss in losses))
+
+
+def _add_shares(shares: Shares, losses: Sequence[Loss]) -> None:
+    for loss in losses:
+        for name, value in {"loss": loss.total, **loss.logs}.items():
+            shares[name] = value.detach() / loss.count + shares.get(name, 0)
 
 
 def running_statistics(model: nn.Module) -> list[Tensor]:
@@ -47,11 +57,17 @@ class Accumulate:
         shares: Shares = {}
         for batch, last in self.feed.chunks(step, again):
             with self.backend.accumulating(last):
-                loss = self.task.loss(self.backend.forward(batch.inputs), batch.targets, step)
-                self.backend.backward(self._objective(loss.total / loss.count))
-            shares = {name: value + shares.get(name, 0) for name, value in _shares(loss).items()}
+                outputs = self.backend.forward(batch.inputs)
+                losses = [self.task.loss(*self.task.coupled_part(outputs, batch.targets), step)]
+                losses += self._separate(outputs, batch, step)
+                self.backend.backward(self._objective(_mean(losses)))
+            _add_shares(shares, losses)
         self.last_batch = batch
         return shares
+
+    def _separate(self, outputs: Any, batch: Batch, step: int) -> list[Loss]:
+        loss = self.task.separate_loss(outputs, batch.targets, step)
+        return [] if loss is None else [loss]
 
     def _objective(self, share: Tensor) -> Tensor:
         return share
@@ -73,16 +89,24 @@ class CacheGradients(Accumulate):
 
     def gradients(self, step: int, again: bool = False) -> Shares:
         with torch.no_grad():
-            seen = [(self.backend.forward(batch.inputs), batch.targets) for batch, _ in self.feed.chunks(step, True)]
-        outputs = torch.cat([output for output, _ in seen]).requires_grad_()
+            chunks = (batch for batch, _ in self.feed.chunks(step, again=True))
+            seen = [self.task.coupled_part(self.backend.forward(batch.inputs), batch.targets) for batch in chunks]
+        leaves = [[leaf.detach().requires_grad_() for leaf in tree_leaves(outputs)] for outputs, _ in seen]
+        joined = tree_unflatten([torch.cat(parts) for parts in zip(*leaves, strict=True)], tree_structure(seen[0][0]))
         targets = {name: torch.cat([part[name] for _, part in seen]) for name in seen[0][1]}
-        loss = self.task.loss(outputs, targets, step)
-        cached = torch.autograd.grad(loss.total / loss.count, outputs)[0].split([len(output) for output, _ in seen])
-        for (batch, last), gradient in zip(self.feed.chunks(step, again), cached, strict=True):
+        loss, shares = self.task.loss(joined, targets, step), Shares()
+        _mean([loss]).backward()
+        _add_shares(shares, [loss])
+        for (batch, last), cached in zip(self.feed.chunks(step, again), leaves, strict=True):
             with self.backend.accumulating(last):
-                self.backend.backward((self.backend.forward(batch.inputs) * gradient).sum())
+                outputs = self.backend.forward(batch.inputs)
+                pairs = zip(tree_leaves(self.task.coupled_part(outputs, batch.targets)[0]), cached, strict=True)
+                terms = [(output * earlier.grad).sum() for output, earlier in pairs if earlier.grad is not None]
+                separate = self._separate(outputs, batch, step)
+                self.backend.backward(reduce(add, [*terms, *(_mean([loss]) for loss in separate)]))
+            _add_shares(shares, separate)
         self.last_batch = batch
-        return _shares(loss)
+        return shares
 
 
 class SharpnessAware(Accumulate):
@@ -137,8 +161,7 @@ class PenaliseGradient(Accumulate):
 
 def choose_rule(task: Task, backend: Backend, feed: Feed) -> Accumulate:
     train, chunked = task.settings.train, len(feed.slots) > 1
-    if chunked and running_statistics(backend.model):
-        raise NeuroclError("BatchNorm would see one chunk at a time. Use model.norm=group, or unset train.chunk_size.")
+    check_layers(backend.model, chunked)
     if train.sharpness_adaptive and not train.sharpness_rho:
         raise NeuroclError("train.sharpness_adaptive needs a radius. Add train.sharpness_rho=0.5, or unset it.")
     cached = chunked and task.coupled

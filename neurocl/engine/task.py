@@ -3,7 +3,7 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -12,10 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from neurocl.config.settings import Settings
+from neurocl.config.settings import PredictOptions, Settings
 from neurocl.data.store import Store
 from neurocl.errors import NeuroclError
-from neurocl.models.saved.loading import SavedModel, load_weights
+from neurocl.models.saved.card import Seen
+from neurocl.models.saved.loading import SavedModel
+from neurocl.models.saved.transfer import take_part
+from neurocl.models.trained import TrainedModel
 
 
 @dataclass(frozen=True)
@@ -48,20 +51,26 @@ class Task(ABC):
     """A kind of training. All randomness must follow from (seed, step, slot): see `data.sampler.random_for`."""
 
     Settings: ClassVar[type[Settings]] = Settings
+    Prediction: ClassVar[type[PredictOptions]] = PredictOptions
     # The figures that `evaluate` returns and that may be watched, each with its good direction; the default first.
     metrics: Mapping[str, Literal["min", "max"]] = {}
     # True where a view's loss depends on other views. Chunks then need gradient caching.
     coupled: ClassVar[bool] = False
     # Which checkpoint stands for the run in `export`, `embed` and `predict`.
     result: ClassVar[Literal["latest", "best"]] = "latest"
-    predict_options: ClassVar[tuple[str, ...]] = ("masks",)
+    # Whether labels shape the weights; None if the task does not say.
+    uses_labels: bool | None = None
+    # Frozen submodules, such as a teacher, each with the name of the one whose moving average it is.
+    averaged: Mapping[str, str] = {}
+    # The prefixes of weights that an export leaves out.
+    training_only: Sequence[str] = ()
 
     # A subclass sets these two in `__init__`. `train_rows` are those whose voxels or labels shape the weights.
     steps_per_epoch: int
     train_rows: np.ndarray
 
     def __init__(self, settings: Any, store: Store) -> None:
-        self.settings, self.store = settings, store
+        self.settings, self.store, self.channels = settings, store, len(store.preprocessing.channels)
 
     @abstractmethod
     def build_model(self) -> nn.Module:
@@ -77,7 +86,30 @@ class Task(ABC):
 
     @abstractmethod
     def loss(self, outputs: Any, targets: dict[str, Tensor], step: int) -> Loss:
-        """`outputs` are float32. A coupled task gets all of this rank's slots at once, and one output tensor."""
+        """`outputs` are float32 tensors, nested in any way. A coupled task gets all of this rank's slots at once."""
+
+    def coupled_part(self, outputs: Any, targets: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
+        """What a coupled task's `loss` needs of a chunk. Only this is kept between the two passes."""
+        return outputs, targets
+
+    def separate_loss(self, outputs: Any, targets: dict[str, Tensor], step: int) -> Loss | None:
+        """A coupled task's further term, which takes each view by itself and so is computed chunk by chunk."""
+        return None
+
+    def momentum(self, step: int) -> float:
+        """How much of itself each of the `averaged` keeps in the update that follows `step` finished steps."""
+        return 0.99
+
+    def after_update(self, model: nn.Module, step: int) -> None:  # noqa: B027
+        """On every rank, after each update that was applied. Under ZeRO-3 only the model's buffers are whole."""
+
+    def pictures(self, model: nn.Module, device: torch.device) -> dict[str, Tensor]:
+        """Volumes `[B, C, X, Y, Z]` for TensorBoard. Called after `evaluate`, on the first rank."""
+        return {}
+
+    def collapse(self, figures: Mapping[str, float]) -> str | None:
+        """What is wrong and the remedy, if the recent means of the logged `figures` show a collapse."""
+        return None
 
     @abstractmethod
     def evaluate(self, model: nn.Module, device: torch.device) -> dict[str, float]:
@@ -100,17 +132,42 @@ class Task(ABC):
         values = [(scans[name] if name in scans else self.store.label(name)).tolist() for name in self.columns()]
         return hashlib.sha256(json.dumps([self.store.fingerprint, values]).encode()).hexdigest()
 
-    def initialise(self, model: nn.Module, saved: SavedModel) -> None:
-        """Take over the weights of `model.init_from`."""
+    def seen(self) -> Seen:
+        return seen_rows(self.store, self.train_rows, self.uses_labels)
+
+    def initialise(self, model: nn.Module, saved: SavedModel) -> set[str]:
+        """Take over the weights of `model.init_from`, and return the names of those that were loaded."""
         saved.encoder_card()
-        encoder: Any = model.encoder
-        load_weights(encoder, encoder.fit_weights(saved.weights("encoder.")), saved.path)
+        return take_part(model, "encoder", saved, self.channels)
 
     def rebuilt_weights(self, model: nn.Module) -> set[str]:
         """Frozen weights that `build_model` restores by itself, and that checkpoints therefore leave out."""
         return set()
 
     @classmethod
-    def predict(cls, saved: SavedModel, source: Path, out: Path, **options: Any) -> None:
-        """`neurocl predict`, with those of `predict_options` that the user gave."""
-        raise NeuroclError(f"A {saved.card['task']} model predicts nothing. Use `neurocl embed`, or fine-tune it.")
+    def trained_model(cls, saved: SavedModel) -> TrainedModel:
+        """`neurocl.load_model`. Unless a task rebuilds its head, this is the encoder."""
+        return TrainedModel(saved.encoder(), saved.preprocessing)
+
+    @classmethod
+    def predict(cls, saved: SavedModel, source: Path, out: Path, options: Any) -> None:
+        """`neurocl predict`. `options` is the task's `Prediction`."""
+        raise NeuroclError(f"A {saved.card.task} model predicts nothing. Use `neurocl embed`, or fine-tune it.")
+
+    @classmethod
+    def report(cls, saved: SavedModel, store: Store, out: Path, targets: Sequence[str], include_seen: bool) -> None:
+        """`neurocl evaluate`: write results.json and report.html into `out`, and print a summary."""
+        from neurocl.evaluation.encoder.judge import judge_encoder
+        from neurocl.evaluation.encoder.summary import print_results
+
+        print_results(judge_encoder(saved, store, out, targets, include_seen))
+
+
+def seen_rows(store: Store, rows: np.ndarray, with_labels: bool | None) -> Seen:
+    scans = sorted(set(map(store.digest, rows.tolist())))
+    return Seen(
+        scans=scans,
+        subjects=sorted(set(store.scans["subject"].iloc[rows])),
+        with_labels=scans if with_labels else [],
+        without_labels=scans if with_labels is False else [],
+    )

@@ -9,6 +9,7 @@ import pandas as pd
 from neurocl.data.splits import link_subjects
 from neurocl.data.store import Store
 from neurocl.errors import NeuroclError
+from neurocl.models.saved.card import Seen
 
 MIN_SUBJECTS = 10
 MAX_SCANS = 1500
@@ -25,16 +26,13 @@ class Sample:
     notes: list[str]
 
 
-def audit_subjects(store: Store, seen: Mapping[str, Sequence[str]]) -> pd.DataFrame:
-    """For each scan: its `person`, whether it is a `copy`, and whether the person was seen `by_scan` or `by_id`.
-
-    `seen` is that entry of a model's card.
-    """
+def audit_subjects(store: Store, seen: Seen) -> pd.DataFrame:
+    """For each scan: its `person`, whether it is a `copy`, and whether the person was seen `by_scan` or `by_id`."""
     digests = pd.Series([store.digest(row) for row in range(len(store))])
     ids, person = pd.factorize(store.scans["subject"])[0], link_subjects(store.scans["subject"], digests)
     matches = {
-        "by_scan": digests.isin(seen.get("scans", ())),
-        "by_id": store.scans["subject"].isin(seen.get("subjects", ())),
+        "by_scan": digests.isin(seen.scans),
+        "by_id": store.scans["subject"].isin(seen.subjects or ()),
     }
     found = {name: np.isin(person, person[match]) for name, match in matches.items()}
     return pd.DataFrame({"id": ids, "person": person, "copy": digests.duplicated(), **found})
@@ -78,9 +76,7 @@ def _notes(counts: Mapping[str, int], include_seen: bool, eligible_scans: int) -
     return [note.format(**counts) for note, applies in notes.items() if applies]
 
 
-def choose_sample(
-    store: Store, seen: Mapping[str, Sequence[str]], include_seen: bool = False, columns: Sequence[str] = ()
-) -> Sample:
+def choose_sample(store: Store, seen: Seen, include_seen: bool = False, columns: Sequence[str] = ()) -> Sample:
     """Of a large store, subjects that have the label `columns` are preferred."""
     scans = audit_subjects(store, seen)
     scans["seen"] = scans["by_scan"] | scans["by_id"]
@@ -100,7 +96,7 @@ def choose_sample(
     chosen = _bounded(scans[wanted], store, columns)
     # An export holds no IDs, so there only the split can tell a leak from the model's own training subjects.
     unexpected = (
-        ~store.scans["subject"].isin(seen["subjects"]) if "subjects" in seen else store.scans["split"] != "train"
+        ~store.scans["subject"].isin(seen.subjects) if seen.subjects is not None else store.scans["split"] != "train"
     )
     counts = {
         "scans": len(chosen),

@@ -1,7 +1,8 @@
-"""Say so when training is not learning. Applies to tasks that log `chance` or `spread` beside the loss."""
+"""Say so when training is not learning. The loss may stay near `chance`, or the task may see a collapse."""
 
 import logging
 from collections import deque
+from collections.abc import Callable
 from statistics import fmean
 
 from neurocl.engine.hook import Figures, Hook, Progress
@@ -11,17 +12,16 @@ log = logging.getLogger(__name__)
 
 WINDOW = 20
 NEAR_CHANCE = 0.8
-COLLAPSED = 0.01
 
 
 class Health(Hook):
-    def __init__(self, warmup_steps: int) -> None:
-        self._warmup_steps = warmup_steps
+    def __init__(self, warmup_steps: int, collapse: Callable[[Figures], str | None]) -> None:
+        self._warmup_steps, self._collapse = warmup_steps, collapse
         self._recent: deque[Figures] = deque(maxlen=WINDOW)
         self._warned: set[str] = set()
 
     def _mean(self, name: str) -> float:
-        return fmean(figures[name] for figures in self._recent)
+        return fmean(figures[name] for figures in self._recent if name in figures)
 
     def after_step(self, progress: Progress, figures: Figures, batch: Batch) -> None:
         if not figures.get("skipped"):
@@ -36,12 +36,8 @@ class Health(Hook):
                 f"The loss is still near chance at step {progress.step} ({self._mean('loss'):.2f} against "
                 f"{self._mean('chance'):.2f}). Try milder augmentation, another optim.lr or more steps.",
             )
-        if "spread" in figures and self._mean("spread") < COLLAPSED:
-            self._warn_once(
-                "spread",
-                f"The embedding has collapsed: at step {progress.step} all views map to nearly one point "
-                f"(spread {self._mean('spread'):.1e} of at most 1). Try a lower optim.lr or a longer warm-up.",
-            )
+        if problem := self._collapse({name: self._mean(name) for name in self._recent[-1]}):
+            self._warn_once("collapse", f"Training has collapsed at step {progress.step}: {problem}")
 
     def _warn_once(self, kind: str, message: str) -> None:
         if kind not in self._warned:

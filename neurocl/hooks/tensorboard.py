@@ -58,6 +58,11 @@ class TensorBoard(Hook):
         self._add(progress.step, figures)
         return Request.NONE
 
+    def show(self, progress: Progress, pictures: dict[str, Tensor]) -> None:
+        assert self._writer
+        for name, volumes in pictures.items():
+            self._writer.add_image(name, picture(volumes), progress.step)
+
     def before_save(self, progress: Progress) -> None:
         assert self._writer
         self._writer.flush()

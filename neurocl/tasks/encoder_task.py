@@ -1,43 +1,98 @@
-"""What the tasks share that feed whole, augmented scans to a neurocl encoder."""
+"""What the tasks share that feed augmented scans to an encoder."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
 
 from neurocl.augment.apply import augment
 from neurocl.augment.draw import Draw, draw_view
 from neurocl.augment.settings import AugmentSettings
 from neurocl.config.settings import Settings
-from neurocl.data.sampling.sampler import Stream, random_for
+from neurocl.data.sampling.sampler import Stream, random_for, shuffled_rows
+from neurocl.data.store import Store
+from neurocl.distributed.ranks import gather_lists, share
 from neurocl.engine.task import Batch, Task
 from neurocl.errors import NeuroclError
-from neurocl.models.encoders.base import Encoder, EncoderSettings, build_encoder, describe_encoder
+from neurocl.models.encoders.base import Encoder
+from neurocl.models.encoders.settings import AnyEncoder
+from neurocl.models.inference import read_volumes
+from neurocl.models.saved.card import NetworkCard
 
 
 class EncoderTaskSettings(Settings):
-    model: EncoderSettings = EncoderSettings()
+    model: AnyEncoder
     augment: AugmentSettings = AugmentSettings()
 
 
 class EncoderTask(Task):
+    """As it stands, each epoch shows each training scan once, whole and augmented, as `inputs["volumes"]`."""
+
+    Settings: type[EncoderTaskSettings] = EncoderTaskSettings  # type: ignore[misc]
+
+    def __init__(self, settings: Any, store: Store) -> None:
+        super().__init__(settings, store)
+        self.train_rows = store.rows("train")
+        self.steps_per_epoch = math.ceil(len(self.train_rows) / settings.train.batch_size)
+
     @property
     def shape(self) -> tuple[int, int, int]:
+        """Of the views that the encoder is built for."""
         if self.store.preprocessing.shape is None:
             raise NeuroclError(f"The scans in {self.store.path} differ in extent. Prepare them again with --shape.")
         return self.store.preprocessing.shape
 
+    @property
+    def skips_background(self) -> bool:
+        return getattr(self.settings.model, "skip_background", False)
+
     def build_encoder(self) -> Encoder:
-        return build_encoder(self.settings.model, len(self.store.preprocessing.channels), self.shape)
+        return self.settings.model.build(self.channels, self.shape)
+
+    def random(self, step: int, slot: int) -> np.random.Generator:
+        """The task's own random numbers for one slot: the same on any rank, and in any chunk."""
+        return random_for(self.settings.run.seed, Stream.TASK, step, slot)
+
+    def rows(self, step: int, slots: range) -> list[int]:
+        if not len(self.train_rows):
+            raise NeuroclError(f"{self.store.path} has no scan in its `train` split.")
+        return shuffled_rows(self.train_rows, self.settings.train.batch_size, self.settings.run.seed, step)[
+            slots
+        ].tolist()
 
     def draw(self, step: int, slot: int, turn: int | None = None) -> Draw:
         rng = random_for(self.settings.run.seed, Stream.VIEW, step, slot)
         turn = int(rng.integers(1 << 30)) if turn is None else turn
         return draw_view(self.settings.augment, rng, self.shape, self.store.preprocessing.spacing, turn)
 
+    def load(self, step: int, slots: range) -> Batch:
+        rows = self.rows(step, slots)
+        return Batch(rows, {"volumes": read_volumes(self.store, rows)}, {}, [self.draw(step, slot) for slot in slots])
+
+    def views(self, volumes: Tensor, draws: Sequence[Draw], shape: Sequence[int] | None = None) -> Tensor:
+        """The draws applied to `volumes [B, C, X, Y, Z]`; with a `shape`, that much about their centres."""
+        return augment(volumes, draws, self.store.preprocessing.spacing, self.skips_background, shape)
+
     def augment(self, batch: Batch) -> Batch:
-        spacing, keep_background = self.store.preprocessing.spacing, self.settings.model.skip_background
-        return replace(
-            batch, inputs={"volumes": augment(batch.inputs["volumes"], batch.draws, spacing, keep_background)}
-        )
+        return replace(batch, inputs={**batch.inputs, "volumes": self.views(batch.inputs["volumes"], batch.draws)})
+
+    def validate(self, model: nn.Module, volumes: Tensor, row: int) -> dict[str, float]:
+        """Figures of one validation scan `[1, C, X, Y, Z]`. `evaluate` gives their means."""
+        return {}
+
+    def evaluate(self, model: nn.Module, device: torch.device) -> dict[str, float]:
+        rows = self.store.rows("val")
+        mine = [self.validate(model, self.store[row][None].to(device), row) for row in rows[share(len(rows))].tolist()]
+        scans = gather_lists(mine)
+        return {name: float(np.mean([float(scan[name]) for scan in scans])) for name in (scans[0] if scans else ())}
 
     def card(self) -> dict[str, Any]:
-        return {"encoder": describe_encoder(self.settings.model, len(self.store.preprocessing.channels), self.shape)}
+        return {
+            "encoder": NetworkCard(
+                settings=self.settings.model.architecture(), channels=self.channels, shape=self.shape
+            )
+        }

@@ -1,32 +1,34 @@
-"""The model card: what travels with the weights."""
+"""The card of a new run."""
 
 import logging
 from importlib.metadata import version
-from typing import Any
 
 from neurocl.engine.task import Task
+from neurocl.models.saved.card import ModelCard, Parent, Seen
 from neurocl.models.saved.loading import SavedModel
 
 log = logging.getLogger(__name__)
 
+# Sections that say how the weights came about, and name no file.
+_PROVENANCE = ("run.seed", "train.steps", "train.epochs", "train.batch_size", "optim.", "augment.", "sampler.")
 
-def build_card(task: Task, parent: SavedModel | None) -> dict[str, Any]:
-    store, rows = task.store, task.train_rows.tolist()
-    inherited = parent.card["seen"] if parent else {}
-    card = {
-        "neurocl": version("neurocl"),
-        "task": task.settings.task.name,
-        "result": task.result,
-        "preprocessing": store.preprocessing.model_dump(mode="json"),
-        "seen": {
-            "scans": sorted({*map(store.digest, rows), *inherited.get("scans", ())}),
-            "subjects": sorted({*store.scans["subject"].iloc[rows], *inherited.get("subjects", ())}),
-        },
+
+def build_card(task: Task, parent: SavedModel | None) -> ModelCard:
+    card = ModelCard(
+        neurocl=version("neurocl"),
+        task=task.settings.task.name,
+        result=task.result,
+        preprocessing=task.store.preprocessing,
+        seen=task.seen() | (parent.card.seen if parent else Seen()),
+        parents=[*parent.card.parents, Parent(task=parent.card.task, step=parent.card.step)] if parent else [],
+        recipe={key: value for key, value in task.settings.flat().items() if key.startswith(_PROVENANCE)},
+        training_only=list(task.training_only),
         **task.card(),
-    }
+    )
     if parent:
-        card["parents"] = [*parent.card.get("parents", ()), {key: parent.card[key] for key in ("task", "step")}]
-        was, now = parent.card["preprocessing"], card["preprocessing"]
-        if changes := [f"{key} {was.get(key)} -> {now[key]}" for key in now if was.get(key) != now[key]]:
+        was = parent.preprocessing
+        if changes := [
+            f"{key} {getattr(was, key)} -> {now}" for key, now in card.preprocessing if getattr(was, key) != now
+        ]:
             log.warning("%s was trained on scans prepared differently: %s.", parent.path, "; ".join(changes))
     return card

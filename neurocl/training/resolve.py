@@ -1,33 +1,40 @@
 """From dotted keys to the task and its checked settings."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from neurocl.config.section import flatten
 from neurocl.config.settings import Settings
 from neurocl.engine.task import Task
 from neurocl.errors import NeuroclError
-from neurocl.models.encoders.base import ARCHITECTURE
-from neurocl.models.saved.loading import SavedModel, open_model
+from neurocl.models.encoders.settings import encoder_settings
+from neurocl.models.saved.card import ModelCard
+from neurocl.models.saved.loading import SavedModel, open_model, require_trust
+from neurocl.registry import ENCODERS, TASKS
 from neurocl.storage.checkpoint import Checkpoint
-from neurocl.tasks import find_task
 
 
 def task_of(keys: Mapping[str, Any]) -> type[Task]:
-    return find_task(keys.get("task.name") or "contrastive")
+    task = TASKS.find(name := keys.get("task.name") or "contrastive")
+    if not (isinstance(task, type) and issubclass(task, Task)):
+        raise NeuroclError(f"task.name={name} is not a subclass of neurocl.extend.EncoderTask.")
+    if missing := task.__abstractmethods__:
+        raise NeuroclError(f"task.name={name} lacks the methods {', '.join(sorted(missing))}.")
+    return task
 
 
 def resolve(keys: Mapping[str, Any], encoder: Mapping[str, Any] | None = None) -> Settings:
     """`encoder` has the saved settings of `model.init_from`, which supply the architecture."""
     kind = task_of(keys).Settings
-    if encoder is None:
+    if encoder is None or "model.dropout" not in kind.keys():  # noqa: SIM118
         return kind.parse(keys)
-    inherited = {f"model.{name}": encoder[name] for name in ARCHITECTURE if name in encoder}
-    inherited = {key: value for key, value in inherited.items() if key in kind.keys()}  # noqa: SIM118
+    inherited = flatten(encoder_settings(encoder).architecture(), "model.")
     asked = kind.parse({**keys} if "model.name" in keys else {**inherited, **keys}).flat()
     differences = [
         f"{key}={asked[key]} (it has {'that unset' if value is None else value})"
         for key, value in inherited.items()
-        if key in keys and asked[key] != value
+        if key in keys and asked.get(key, value) != value
     ]
     if differences:
         raise NeuroclError(
@@ -39,15 +46,23 @@ def resolve(keys: Mapping[str, Any], encoder: Mapping[str, Any] | None = None) -
 
 def resolve_alone(keys: Mapping[str, Any]) -> Settings:
     """Opens nothing. With model.init_from, the keys of the architecture are known only once it is opened."""
-    inherits = bool(keys.get("model.init_from"))
-    return resolve({k: v for k, v in keys.items() if not (inherits and k.startswith("model.") and "init_" not in k)})
+    if keys.get("model.init_from"):
+        of_source = ("model.init_from", "model.init_epoch", "model.trust")
+        keys = {key: value for key, value in keys.items() if key in of_source or not key.startswith("model.")}
+    return resolve(keys)
 
 
 def resolve_with_parent(keys: Mapping[str, Any], checkpoint: Checkpoint | None) -> tuple[Settings, SavedModel | None]:
     """The final settings, and the model to start from. A run with a checkpoint no longer needs that model."""
     settings = resolve_alone(keys)
-    if not settings.model.init_from:
+    if not (source := settings.model.init_from):
         return settings, None
-    parent = None if checkpoint else open_model(settings.model.init_from, settings.model.init_epoch)
-    card = parent.card if parent else checkpoint.state["card"] if checkpoint else {}
-    return resolve(keys, card.get("encoder", {}).get("settings")), parent
+    parent = None if checkpoint else open_model(source, settings.model.init_epoch)
+    card = parent.card if parent else ModelCard.model_validate(checkpoint.state["card"]) if checkpoint else None
+    if not (card and card.encoder):
+        return resolve(keys), parent
+    # A recipe that names the same code vouches for it.
+    name = card.encoder.settings["name"]
+    trust = settings.model.trust or name == ENCODERS.canonical(keys.get("model.name"))
+    require_trust(source if parent else settings.run.dir, ENCODERS, name, trust)
+    return resolve(keys, card.encoder.settings), parent and replace(parent, trusted=trust)

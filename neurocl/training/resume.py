@@ -9,6 +9,7 @@ from neurocl.config.settings import Settings
 from neurocl.engine.hook import Progress
 from neurocl.engine.task import Task
 from neurocl.errors import NeuroclError
+from neurocl.registry import TASKS
 from neurocl.storage.atomic import write_bytes
 from neurocl.storage.checkpoint import Checkpoint, DamagedCheckpoint, list_checkpoints, remove_partial
 from neurocl.storage.status import read_status
@@ -17,14 +18,21 @@ log = logging.getLogger(__name__)
 
 # Keys, or whole sections, that may change between the jobs of one run.
 FREE = (
-    "data.",
+    # The fingerprint checks what these hold.
+    "data.store",
+    "data.synthetic",
+    "data.stage_to",
+    "task.unlabelled",
     "run.dir",
     "budget.",
     "checkpoint.",
-    "eval.every_",
+    "eval.every_steps",
+    "eval.every_epochs",
     "eval.at_start",
     "eval.patience",
     "model.activation_checkpointing",
+    "model.trust",
+    "train.hooks",
     "train.steps",
     "train.epochs",
     "train.chunk_size",
@@ -74,12 +82,17 @@ def starting_progress(task: Task, checkpoint: Checkpoint | None) -> Progress:
 
 def check_same_run(checkpoint: Checkpoint, settings: Settings) -> None:
     saved, now = checkpoint.state["settings"], settings.flat()
-    if saved["task.name"] == now["task.name"]:
+    names = ["task.name", "model.name"]
+    saved = {**saved, "task.name": TASKS.canonical(saved["task.name"])}
+    # Only the code that this recipe names is imported, whatever the folder holds.
+    if all(saved[key] == now[key] for key in names):
         # Keys that a later release added take their defaults.
         saved = type(settings).parse(saved).flat()
-    changed = [key for key in now if key in saved and not key.startswith(FREE) and saved[key] != now[key]]
+        names = list(now | saved)
+    is_free = {key: key in FREE or f"{key.partition('.')[0]}." in FREE for key in names}
+    changed = [key for key in names if not is_free[key] and saved.get(key) != now.get(key)]
     if changed:
-        lines = "".join(f"\n  {key}: was {saved[key]}, is now {now[key]}" for key in changed)
+        lines = "".join(f"\n  {key}: was {saved.get(key)}, is now {now.get(key)}" for key in changed)
         raise NeuroclError(
             f"{settings.run.dir} holds a run with other settings:{lines}\nUndo the change, or choose a new run.dir."
         )

@@ -10,10 +10,10 @@ import torch
 import yaml
 from torch import nn
 
-from neurocl.config.durations import clock
 from neurocl.config.section import nest
 from neurocl.config.settings import Settings
-from neurocl.distributed.ranks import on_leaders, rank
+from neurocl.distributed.ranks import on_leaders
+from neurocl.engine.backend.averaged import follow, paired_tensors
 from neurocl.engine.backend.choose import place
 from neurocl.engine.feed import Feed
 from neurocl.engine.hook import Hook, Progress, Request
@@ -22,21 +22,14 @@ from neurocl.engine.rules import choose_rule
 from neurocl.engine.state import Saver, restore
 from neurocl.engine.task import Task
 from neurocl.errors import NeuroclError
-from neurocl.hooks.console import Console
-from neurocl.hooks.health import Health
-from neurocl.hooks.pausing import Signals, StopFile, TimeBudget
-from neurocl.hooks.records import MetricsFile, StatusFile
-from neurocl.hooks.saving import Saving
-from neurocl.hooks.tensorboard import TensorBoard
-from neurocl.hooks.validation import Validation
+from neurocl.hooks.records import StatusFile
 from neurocl.models.saved.loading import SavedModel, load_weights
-from neurocl.optim.schedules import warmup_steps
-from neurocl.slurm.deadline import allocation_end
+from neurocl.models.saved.transfer import describe_transfer
 from neurocl.storage.atomic import write_text
 from neurocl.storage.checkpoint import Checkpoint
 from neurocl.storage.claim import claim
-from neurocl.system.process import start_time
 from neurocl.training.card import build_card
+from neurocl.training.hooks import build_hooks
 from neurocl.training.resolve import resolve_alone, resolve_with_parent, task_of
 from neurocl.training.resume import (
     check_same_data,
@@ -59,32 +52,12 @@ def _model(task: Task, checkpoint: Checkpoint | None, parent: SavedModel | None)
         load_weights(model, dict(checkpoint.tensors("weights")), checkpoint.path, task.rebuilt_weights(model))
         log.info("Resuming from %s, at step %d.", checkpoint.path, checkpoint.step)
     elif parent:
-        task.initialise(model, parent)
-        log.info("Starting from the weights of %s.", parent.path)
+        loaded = task.initialise(model, parent)
+        follow(paired_tensors(model, task.averaged), momentum=0)
+        copies = {name for part in task.averaged for name in model.get_submodule(part).state_dict(prefix=f"{part}.")}
+        transfer = describe_transfer(model, loaded, copies | task.rebuilt_weights(model))
+        log.info("Starting from the weights of %s. %s", parent.path, transfer)
     return model
-
-
-def _hooks(task: Task, parameters: int, parent: SavedModel | None) -> list[Hook]:
-    settings: Settings = task.settings
-    hooks = [Signals(), Validation(settings, task.metrics)]
-    if rank() != 0:
-        return hooks
-    run, budget, batch_size = settings.run.dir, settings.budget, settings.train.batch_size
-    ends = [allocation_end(), None if budget.time is None else start_time() + budget.time]
-    if deadline := min((end for end in ends if end is not None), default=None):
-        log.info("This job ends within %s of its start.", clock(max(deadline - start_time(), 0)))
-        # Weights and two moments, in float32.
-        hooks.append(TimeBudget(deadline, budget.margin, state_bytes=12 * parameters))
-    return [
-        *hooks,
-        StopFile(run),
-        Saving(run, settings.checkpoint),
-        MetricsFile(run),
-        StatusFile(run),
-        Health(warmup_steps(settings.optim, task.steps_per_epoch)),
-        Console(batch_size),
-        TensorBoard(run, batch_size, parent.history if parent else ()),
-    ]
 
 
 def _write_start(settings: Settings, checkpoint: Checkpoint | None, parent: SavedModel | None) -> None:
@@ -133,13 +106,13 @@ def build_loop(keys: Mapping[str, Any], stack: ExitStack, extra_hooks: Sequence[
     feed = Feed(task, placement.device)
     model = _model(task, checkpoint, parent)
     parameters = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    hooks, left_out = [*_hooks(task, parameters, parent), *extra_hooks], task.rebuilt_weights(model)
+    hooks, left_out = [*build_hooks(task, parameters, parent), *extra_hooks], task.rebuilt_weights(model)
     backend = placement.backend(model, settings)
     stack.callback(backend.close)
     rule = choose_rule(task, backend, feed)
     if checkpoint:
         restore(checkpoint, backend, hooks)
-    card = checkpoint.state["card"] if checkpoint else build_card(task, parent)
+    card = checkpoint.state["card"] if checkpoint else build_card(task, parent).as_json()
     constants = {"settings": settings.flat(), "fingerprint": task.fingerprint(), "card": card}
     on_leaders(lambda: _write_start(settings, checkpoint, parent))
     log.info("Training %s (%.2fM trainable parameters) on %s.", settings.model.name, parameters / 1e6, placement)

@@ -10,6 +10,7 @@ from neurocl.config.settings import Settings
 from neurocl.data.store import open_store
 from neurocl.engine.backend.zero_config import complete_zero_config, find_zero_config
 from neurocl.errors import NeuroclError
+from neurocl.registry import HOOKS
 from neurocl.slurm.client import queue, queued_job
 from neurocl.slurm.options import Allocation
 from neurocl.slurm.script import write_script
@@ -56,6 +57,8 @@ def _has_work(keys: Mapping[str, Any], allocation: Allocation) -> bool:
     checkpoint = _newest_readable(resolve_alone(keys).run.dir)
     settings, _ = resolve_with_parent(keys, checkpoint)
     _check_fit(settings, allocation)
+    for entry in settings.train.hooks:
+        HOOKS.find(entry.name)
     if checkpoint:
         check_same_run(checkpoint, settings)
     made = settings.run.dir / "synthetic" / "store"

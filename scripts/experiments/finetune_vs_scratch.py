@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pandas as pd
 
+import neurocl
 from neurocl.config.recipe import read_arguments
 from neurocl.data.store import open_store
 from neurocl.data.tables.files import write_table
 from neurocl.models.saved.loading import open_model
-from neurocl.tasks.supervised.task import Supervised
 from neurocl.training.run import train
 
 
@@ -34,7 +34,7 @@ def main() -> None:
     store, pretrained = open_store(options.store), open_model(options.model)
     truth, subjects = store.label(options.target), store.scans["subject"]
     tested = truth.notna() & (store.scans["split"] == "test")
-    if set(map(store.digest, tested.index[tested])) & set(pretrained.card["seen"]["scans"]):
+    if set(map(store.digest, tested.index[tested])) & set(pretrained.card.seen.scans):
         parser.error(f"{options.model} was pretrained on test scans of {options.store}.")
 
     def subject_errors(predicted: pd.Series | float) -> pd.Series:
@@ -43,7 +43,7 @@ def main() -> None:
     common = [f"data.store={options.store}", f"task.target={options.target}", "task.kind=regression"]
     common += ["train.steps=120", "optim.warmup_steps=14", "eval.every_steps=12", "eval.at_start=false", *options.keys]
     starts = {
-        "scratch": {f"model.{key}": value for key, value in pretrained.encoder_card()["settings"].items()},
+        "scratch": {f"model.{key}": value for key, value in pretrained.encoder_card().settings.items()},
         "pretrained": {"model.init_from": str(options.model)},
     }
     rows = []
@@ -55,7 +55,7 @@ def main() -> None:
                 read_arguments(["finetune", *common, f"run.dir={run}", f"task.label_fraction={fraction}"]) | model_keys
             )
             result = open_model(run)
-            Supervised.predict(result, options.store, run)
+            neurocl.predict(run, options.store, run)
             errors[start] = subject_errors(pd.read_csv(run / "predictions.tsv", sep="\t")["prediction"])
         rows.append(
             {

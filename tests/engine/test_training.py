@@ -4,6 +4,7 @@ import json
 import os
 import socket
 from contextlib import ExitStack
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -17,6 +18,7 @@ from neurocl.errors import NeuroclError
 from neurocl.hooks.health import Health
 from neurocl.losses import eps_sup_info_nce
 from neurocl.system.cores import allowed_cores
+from neurocl.tasks.contrastive.task import Contrastive
 from neurocl.training.run import build_loop, train
 from tests.runs import RESNET, final_tensors, history, initial_model, relative_error, small_run, status
 
@@ -84,7 +86,7 @@ def test_chance_is_the_loss_of_a_collapsed_encoder(small_store, tmp_path, loss):
     [(2.9, 0.5, ["near chance"]), (3.4, 1e-4, ["near chance", "collapsed"]), (1, 0.9, [])],
 )
 def test_warnings_of_chance_and_collapse_come_once(caplog, loss, spread, expected):
-    hook = Health(warmup_steps=10)
+    hook = Health(10, partial(Contrastive.collapse, None))
     for step in range(1, 201):
         hook.after_step(Progress(200, 4, step), {"loss": loss, "chance": 3.43, "spread": spread}, None)
         assert step >= 60 or not caplog.messages

@@ -101,12 +101,11 @@ def test_mistakes_are_refused_before_anything_is_written(run, small_store, tmp_p
 
 
 def test_a_task_with_its_own_report_gets_the_call(run, small_store, tmp_path, monkeypatch):
-    def report(saved, store, out, include_seen):
-        (out / "results.json").write_text(json.dumps([saved.card["step"], len(store), include_seen]))
+    def report(saved, store, out, targets, include_seen):
+        (out / "results.json").write_text(json.dumps([saved.card.step, len(store), include_seen]))
 
     monkeypatch.setattr(Contrastive, "report", report, raising=False)
     assert evaluate(run, small_store, tmp_path, "--include-seen") == [3, 106, True]
-    assert "--target does not apply" in evaluate(run, small_store, tmp_path, "--target", "age")
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from neurocl.models.encoders.base import EncoderSettings, build_encoder
-from neurocl.models.encoders.resnet import StemConvolution
-from neurocl.models.norms import GlobalBatchNorm
+from neurocl.models.batch_norm import GlobalBatchNorm
+from neurocl.models.encoders.resnet.network import StemConvolution
+from neurocl.models.encoders.settings import encoder_settings
 
 SHAPE = (19, 24, 17)
 VIT = {"name": "vit-tiny", "width": 16, "depth": 2, "patch_size": 4}
@@ -15,7 +15,7 @@ RESNET = {"name": "resnet10", "width": 4}
 
 def encoder(keys, **changes):
     torch.manual_seed(0)
-    return build_encoder(EncoderSettings(**keys | changes), 1, SHAPE)
+    return encoder_settings(keys | changes).build(1, SHAPE)
 
 
 def brains():
@@ -32,7 +32,7 @@ def brains():
 )
 def test_standard_sizes_and_no_batch_norm(name, millions):
     with torch.device("meta"):
-        network = build_encoder(EncoderSettings(name=name), 1, (91, 109, 91))
+        network = encoder_settings({"name": name}).build(1, (91, 109, 91))
     assert sum(parameter.numel() for parameter in network.parameters()) / 1e6 == pytest.approx(millions, abs=0.1)
     assert not any(isinstance(module, nn.BatchNorm3d) for module in network.modules())
 
@@ -50,8 +50,8 @@ def test_skipping_keeps_exactly_the_patches_with_tissue():
     volumes = torch.zeros(1, 1, *SHAPE)
     volumes[0, 0, 0, 0, 0], volumes[0, 0, -1, -1, -1] = 1e-6, -1e-6
     network = encoder(VIT, skip_background=True)
-    every, _ = network.tokens(volumes, False)
-    kept, real = network.tokens(volumes, True)
+    every = network.tokens(volumes, False).x
+    kept, real, _ = network.tokens(volumes, True)
     assert real.all()
     torch.testing.assert_close(kept, every[:, [0, 1, -1]])
 

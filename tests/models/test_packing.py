@@ -2,7 +2,8 @@ import pytest
 import torch
 from timm.models.vision_transformer import Block
 
-from neurocl.models.encoders.packing import PackedBlock, Packing
+from neurocl.models.encoders.packing import Packing
+from neurocl.models.encoders.vit.block import TokenBlock
 
 COUNTS = [6, 1, 4, 5]
 REAL = torch.arange(6) < torch.tensor(COUNTS)[:, None]
@@ -11,11 +12,12 @@ REAL = torch.arange(6) < torch.tensor(COUNTS)[:, None]
 @pytest.mark.parametrize("attention", [Packing.attend_in_turn, Packing.attend_together], ids=["cpu", "gpu-like"])
 def test_a_packed_block_equals_timms_with_filler_masked(attention, monkeypatch):
     monkeypatch.setattr(Packing, "attend_in_turn", attention)
-    ours, peer = (kind(16, 2, qkv_bias=True, drop_path=0.4).double() for kind in (PackedBlock, Block))
+    ours, peer = TokenBlock(16, 2, qkv_bias=True).double(), Block(16, 2, qkv_bias=True, drop_path=0.4).double()
     peer.load_state_dict(ours.state_dict())
     x, packing = torch.randn(4, 6, 16, dtype=torch.float64), Packing(REAL)
     torch.manual_seed(1)
-    found = ours(packing.pack(x), packing)
+    gates = torch.cat([peer.drop_path1(x.new_ones(4, 1)) for _ in range(2)], dim=1)
+    found = ours(packing.pack(x), packing, gates=gates)
     torch.manual_seed(1)
     expected = peer(x, REAL[:, None, None])[REAL]
     torch.testing.assert_close(found, expected)

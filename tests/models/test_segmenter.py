@@ -3,8 +3,10 @@ import pytest
 import torch
 
 from neurocl.errors import NeuroclError
+from neurocl.models.folding import fold, unfold
 from neurocl.models.segmentation.inference import SegmenterCard
-from neurocl.models.segmentation.segmenter import Segmenter, SegmenterSettings, fold, unfold
+from neurocl.models.segmentation.segmenter import Segmenter
+from neurocl.models.segmentation.settings import segmenter_settings
 
 SMALL = {"filters": 4, "levels": 3}
 NETWORKS = [
@@ -22,7 +24,7 @@ NETWORKS = [
 def test_every_weight_gets_a_gradient_and_no_patch_sees_another(keys):
     torch.manual_seed(0)
     patch = (32, 32, 32) if keys["name"] == "swinunetr" else (16, 24, 8)
-    model, volumes = Segmenter(SegmenterSettings(**keys), 2, 3, patch), torch.randn(2, 2, *patch, requires_grad=True)
+    model, volumes = Segmenter(segmenter_settings(keys), 2, 3, patch), torch.randn(2, 2, *patch, requires_grad=True)
     logits = model(volumes)
     assert logits.shape == (2, 3, *patch)
     logits[0].square().mean().backward()
@@ -45,7 +47,7 @@ def test_folding_keeps_neighbours_together_and_loses_nothing():
 )
 def test_a_patch_that_does_not_fit_is_refused_with_one_that_does(keys, remedy):
     with pytest.raises(NeuroclError, match=rf"Use task.patch=\[16, {remedy}\]"):
-        SegmenterSettings(**keys).check_patch((16, 20, 8))
+        segmenter_settings(keys).check_patch((16, 20, 8))
 
 
 @pytest.mark.parametrize("mirror", [False, True])
@@ -58,6 +60,6 @@ def test_windows_and_mirrors_are_put_back_where_they_belong(mirror):
 
     voxels = np.stack([np.indices((13, 5, 9))[0], np.random.default_rng(0).random((13, 5, 9))])
     options = {"patch": (8, 8, 8), "overlap": 0.25, "mirror": mirror, "swap_labels": [(17, 53)]}
-    card = SegmenterCard(settings=SegmenterSettings(), channels=2, values=[0, 17, 53], names={}, **options)
+    card = SegmenterCard(settings={}, channels=2, values=[0, 17, 53], names={}, **options)
     expected = model(torch.tensor(voxels).float()[None])[0].softmax(0)
     torch.testing.assert_close(card.probabilities(model, voxels, torch.device("cpu")), expected)

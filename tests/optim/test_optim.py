@@ -3,7 +3,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from neurocl.config.settings import OptimSettings
-from neurocl.models.encoders.base import EncoderSettings, build_encoder
+from neurocl.models.encoders.settings import encoder_settings
 from neurocl.models.heads.projection import ProjectionModel
 from neurocl.optim.build import build_optimizer, parameter_groups
 from neurocl.optim.muon import Muon
@@ -13,7 +13,7 @@ from neurocl.optim.schedules import learning_rate
 def tiny_model():
     torch.manual_seed(0)
     return ProjectionModel(
-        build_encoder(EncoderSettings(name="vit-tiny", width=8, depth=2, patch_size=4), 1, [8] * 3), 4
+        encoder_settings({"name": "vit-tiny", "width": 8, "depth": 2, "patch_size": 4}).build(1, [8] * 3), 4
     )
 
 

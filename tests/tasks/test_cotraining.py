@@ -3,14 +3,14 @@ import pandas as pd
 import pytest
 import torch
 
+import neurocl
 from neurocl.config.recipe import read_arguments
 from neurocl.errors import NeuroclError
-from neurocl.models.encoders.base import EncoderSettings, build_encoder
+from neurocl.models.encoders.settings import encoder_settings
 from neurocl.models.heads.predictor import Predictor
 from neurocl.models.saved.loading import export, open_model
 from neurocl.tasks.cotraining.ensemble import Ensemble, member_settings
 from neurocl.tasks.cotraining.loss import disagreement
-from neurocl.tasks.cotraining.task import Cotraining
 from neurocl.training.run import train
 from tests.runs import build_task, final_tensors, history, initial_model, small_run
 
@@ -24,17 +24,17 @@ def keys(small_store, tmp_path):
 
 @pytest.mark.parametrize(("members", "width"), [(2, 44), (4, 32), (8, 24)])
 def test_published_widths(members, width):
-    assert member_settings(EncoderSettings(), members).width == width
+    assert member_settings(encoder_settings({}), members).width == width
 
 
 @pytest.mark.parametrize("members", [2, 3, 4, 8])
 @pytest.mark.parametrize(("name", "width"), [("resnet10", 16), ("resnet18", None)])
 def test_members_have_about_the_parameters_of_the_whole(name, width, members):
-    whole, shape = EncoderSettings(name=name, width=width), (48, 56, 48)
+    whole, shape = encoder_settings({"name": name, "width": width}), (48, 56, 48)
     with torch.device("meta"):
         models = (
             Ensemble(member_settings(whole, members), 1, shape, members, 2),
-            Predictor(build_encoder(whole, 1, shape), 2),
+            Predictor(whole.build(1, shape), 2),
         )
     split, single = (sum(parameter.numel() for parameter in model.parameters()) for model in models)
     print(f"{name}, {members} members: {split} / {single} = {split / single:.3f}")
@@ -67,7 +67,7 @@ def test_the_recipe_reports_members_and_predicts_with_their_mean_logits(small_st
     words = f"data.store={small_store} run.dir={tmp_path / 'run'} task.target=sex train.steps=2 model.width=6"
     train(case := read_arguments(["cotrain", *words.split(), "optim.lr=0.1"]))
     export(open_model(tmp_path / "run"), tmp_path / "model")
-    Cotraining.predict(open_model(tmp_path / "model"), small_store, tmp_path)
+    neurocl.predict(tmp_path / "model", small_store, tmp_path)
     table, task, model = pd.read_csv(tmp_path / "predictions.tsv", sep="\t"), build_task(case), initial_model(case)
     model.load_state_dict(final_tensors(tmp_path / "run"))
     rows = task.store.rows("val")

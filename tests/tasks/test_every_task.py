@@ -1,16 +1,11 @@
 """Each task gets ranks, ZeRO and resuming from the loop."""
 
-import re
-import sys
-from types import ModuleType
-
 import pytest
 
-from neurocl.tasks import TASKS
 from neurocl.training.run import train
 from tests.every_task import TASK_NAMES, TinyRuns
-from tests.launching import ROOT, on_ranks
-from tests.runs import assert_bitwise_equal, assert_same_update, history, small_run, status, train_each
+from tests.launching import on_ranks
+from tests.runs import assert_bitwise_equal, assert_same_update, status, train_each
 
 pytestmark = pytest.mark.slow
 
@@ -42,13 +37,3 @@ def test_one_rank_two_ranks_zero2_and_a_resume_agree(keys, launched, task):
         assert_same_update(launched[task, name], alone["run.dir"], tolerance)
     assert status(launched[task, "resumed"]["run.dir"])["first_step"] == 2
     assert_bitwise_equal(launched[task, "resumed"]["run.dir"], launched[task, "zero2"]["run.dir"])
-
-
-def test_the_worked_example_of_the_docs_learns(small_store, tmp_path, monkeypatch):
-    example = ModuleType("example")
-    monkeypatch.setitem(sys.modules, "example", example)
-    monkeypatch.setitem(TASKS, "inverted", "example:Inverted")
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S)[1], vars(example))
-    changes = {"task.name": "inverted", "train.steps": 60, "optim.name": "adam", "optim.lr": 1e-3}
-    train(small_run(small_store, tmp_path, changes))
-    assert history(tmp_path)[-1]["val_accuracy"] > 0.9

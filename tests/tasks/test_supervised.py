@@ -145,7 +145,7 @@ def test_a_coded_diagnosis_with_gaps(keys, clinic, tmp_path, caplog, capsys):
     saved, store = open_model(case["run.dir"]), open_store(clinic)
     truth, split = store.label("diagnosis"), store.scans["split"]
     assert saved.card["labels"]["classes"] == ["1", "2"]
-    assert saved.card["seen"]["subjects"] == sorted(store.scans["subject"][truth.notna() & (split == "train")])
+    assert saved.card.seen.subjects == sorted(store.scans["subject"][truth.notna() & (split == "train")])
 
     table = predict(case["run.dir"], clinic, tmp_path)
     assert list(table) == ["path", "subject", "session", "prediction", "p_1", "p_2"] and len(table) == 53

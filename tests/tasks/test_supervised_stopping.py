@@ -66,7 +66,7 @@ def assert_as_scripted(run):
     assert [line["lr"] for line in history(run) if "loss" in line] == pytest.approx(RATES)
     assert (status(run)["step"], status(run)["reason"]) == (9, "stopped early")
     assert [checkpoint.step for checkpoint in list_checkpoints(run)] == [5, 9]
-    assert open_model(run).card["step"] == 5
+    assert open_model(run).card.step == 5
 
 
 def test_a_falling_metric(unbroken):

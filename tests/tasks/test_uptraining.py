@@ -73,7 +73,9 @@ def test_weights_and_history_carry_over_and_the_rest_starts_fresh(first_runs, ke
     assert earlier == history(first)[:4]
     assert contents(first) == before
     result = open_model(second)
-    assert result.card["parents"] == [{"task": "contrastive", "step": 4}] and result.preprocessing.spacing == 7
+    assert (
+        result.card.as_json()["parents"] == [{"task": "contrastive", "step": 4}] and result.preprocessing.spacing == 7
+    )
 
 
 def test_a_resume_needs_the_first_model_no_more(first_runs, keys, tmp_path):

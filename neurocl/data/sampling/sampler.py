@@ -26,6 +26,8 @@ class Stream(IntEnum):
     DROPOUT = 5
     VALIDATION = 6
     TASK = 7
+    NETWORK = 8
+    UNLABELLED = 9
 
 
 def random_for(seed: int, stream: Stream, *counters: int) -> np.random.Generator:

@@ -61,19 +61,21 @@ class Extractor:
             self._trained = saved.encoder().to(self._device)
 
     def _of_batch(self, volumes: Tensor) -> dict[str, Tensor]:
-        maps = self._untrained.feature_maps(volumes)
         features = {ENCODER: self._trained(volumes), "untrained": self._untrained(volumes)}
-        if features["untrained"].shape[1] != maps[-1].shape[1]:
-            features["untrained_pooled"] = maps[-1].mean((2, 3, 4))
-        # A ResNet's second stage, and a ViT's blocks at three quarters of its depth.
-        grids = {"untrained_unpooled": maps[len(maps) // 2], "voxels": volumes, "outline": outline(volumes)}
+        grids = {"voxels": volumes, "outline": outline(volumes)}
+        if self._untrained.can("feature_maps"):
+            maps = self._untrained.feature_maps(volumes)
+            if features["untrained"].shape[1] != maps[-1].shape[1]:
+                features["untrained_pooled"] = maps[-1].mean((2, 3, 4))
+            # A ResNet's second stage, and a ViT's blocks at three quarters of its depth.
+            grids = {"untrained_unpooled": maps[len(maps) // 2]} | grids
         return features | {name: downsampled(grid) for name, grid in grids.items()}
 
     @torch.no_grad()
     def __call__(self, store: Store, rows: np.ndarray, as_views: bool = False) -> dict[str, np.ndarray]:
         """Float32 `[N, D]` by name, the encoder's first."""
         size, features = max(_VOXELS_PER_BATCH // store.voxels(rows[0]).size, 1), {}
-        keep_background = self._saved.encoder_card()["settings"]["skip_background"]
+        keep_background = self._saved.encoder_card().settings.get("skip_background", False)
         starts = range(0, len(rows), size)
         for start in track(starts, "batch", len(starts)):
             slots = range(len(rows))[start : start + size]

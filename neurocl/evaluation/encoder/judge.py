@@ -132,7 +132,7 @@ def judge_encoder(
     if is_store(out):
         raise NeuroclError(f"--out {out} is a store, which has a report.html of its own. Choose another folder.")
     preferred = columns or store.label_columns[:MAX_DEFAULT_TARGETS]
-    sample = choose_sample(store, saved.card["seen"], include_seen, preferred)
+    sample = choose_sample(store, saved.card.seen, include_seen, preferred)
     targets, target_notes = _read_targets(store, sample, columns)
     extract = Extractor(saved)
     out.mkdir(parents=True, exist_ok=True)
@@ -145,7 +145,7 @@ def judge_encoder(
     figures = {"probes": probes, "retrieval": found, "geometry": geometry}
     results = {
         "format_version": FORMAT_VERSION,
-        "model": {"path": str(saved.path), "task": saved.card["task"], "step": saved.card["step"]},
+        "model": {"path": str(saved.path), "task": saved.card.task, "step": saved.card.step},
         "sample": sample.counts,
         "verdict": verdict(figures),
         "notes": sample.notes + target_notes + penalty_notes(probes),

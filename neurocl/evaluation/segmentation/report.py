@@ -73,7 +73,7 @@ def measure_case(store: Store, row: int, probabilities: np.ndarray, values: list
 
 
 def _choose_cases(saved: SavedModel, store: Store, include_seen: bool) -> tuple[pd.DataFrame, list[str]]:
-    audit = audit_subjects(store, saved.card["seen"])
+    audit = audit_subjects(store, saved.card.seen)
     seen, labelled = audit["by_scan"] | audit["by_id"], np.array([*map(store.has_segmentation, range(len(store)))])
     if not labelled.any():
         raise NeuroclError(f"{store.path} has no segmentations to compare with. `neurocl predict` needs none.")
@@ -134,7 +134,7 @@ def report_segmentation(saved: SavedModel, store: Store, out: Path, include_seen
     lines = [_headline(name, group) for name, group in (groups if len(splits) > 1 else splits).items()] + notes
     results = {
         "format_version": FORMAT_VERSION,
-        "model": {"path": str(saved.path), "task": saved.card["task"], "step": saved.card["step"]},
+        "model": {"path": str(saved.path), "task": saved.card.task, "step": saved.card.step},
         "label_names": model.card.names,
         "notes": notes,
         "summary": {name: _summarise(group) for name, group in groups.items()},

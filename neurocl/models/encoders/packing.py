@@ -1,7 +1,6 @@
 """Views with different numbers of tokens, laid end to end, so that no work goes to filler."""
 
 import torch
-from timm.models.vision_transformer import Block
 from torch import Tensor
 from torch.nn import functional
 
@@ -32,17 +31,3 @@ class Packing:
         return torch.cat(
             [functional.scaled_dot_product_attention(*parts).squeeze(0).transpose(0, 1) for parts in views]
         )
-
-
-class PackedBlock(Block):
-    """timm's block, which also takes packed tokens."""
-
-    def forward(self, x: Tensor, packing: Packing | None = None) -> Tensor:
-        if packing is None:
-            return super().forward(x)
-        attend = packing.attend_in_turn if x.device.type == "cpu" else packing.attend_together
-        attended = attend(self.attn.qkv(self.norm1(x)).unflatten(1, (3, self.attn.num_heads, -1)))
-        # Stochastic depth drops a branch for a whole view.
-        ones = x.new_ones(len(packing.counts), 1)
-        x = x.addcmul(self.attn.proj_drop(self.attn.proj(attended.flatten(1))), self.drop_path1(ones)[packing.views])
-        return x.addcmul(self.mlp(self.norm2(x)), self.drop_path2(ones)[packing.views])

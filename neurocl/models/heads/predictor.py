@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from neurocl.models.encoders.base import Encoder
 
@@ -32,7 +33,7 @@ class Predictor(nn.Module):
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         for module in self.encoder.modules():
-            if self._frozen and isinstance(module, nn.BatchNorm3d):
+            if self._frozen and isinstance(module, _BatchNorm):
                 module.eval()
         return self
 

@@ -3,18 +3,21 @@
 import json
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from neurocl.data.preprocessing import Preprocessing
 from neurocl.errors import NeuroclError
-from neurocl.models.encoders.base import Encoder, EncoderSettings, build_encoder
-from neurocl.storage.atomic import write_bytes, write_json
+from neurocl.models.encoders.base import Encoder
+from neurocl.models.encoders.settings import encoder_settings
+from neurocl.models.saved.card import ModelCard, NetworkCard
+from neurocl.registry import ENCODERS, TASKS, Registry
 from neurocl.storage.checkpoint import Checkpoint, DamagedCheckpoint, list_checkpoints
 
 log = logging.getLogger(__name__)
@@ -37,35 +40,58 @@ def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: Path,
     module.load_state_dict(weights, strict=False)
 
 
+def require_trust(source: object, registry: Registry, name: str, trust: bool) -> None:
+    """A saved model may be a stranger's, and importing a module runs it."""
+    if registry.is_foreign(name) and not trust:
+        raise NeuroclError(
+            f"{source} names the code {name}, which is neither part of neurocl nor an installed plug-in. "
+            "If you trust it, add --trust (in Python, trust=True; in a recipe, model.trust=true)."
+        )
+
+
 @dataclass(frozen=True)
 class SavedModel:
-    """`card` is what docs/formats.md lists for config.json; `history` has the lines of metrics.jsonl."""
+    """`history` has the lines of metrics.jsonl. Unless it is `trusted`, no foreign code is imported for it."""
 
     path: Path
-    card: dict[str, Any]
+    card: ModelCard
     read_weights: Callable[[], dict[str, Tensor]]
     history: list[dict[str, Any]]
+    trusted: bool = False
 
     @property
     def preprocessing(self) -> Preprocessing:
-        return Preprocessing.model_validate(self.card["preprocessing"])
+        return self.card.preprocessing
 
     def weights(self, prefix: str = "") -> dict[str, Tensor]:
         return {name.removeprefix(prefix): v for name, v in self.read_weights().items() if name.startswith(prefix)}
 
-    def encoder_card(self) -> dict[str, Any]:
-        if "encoder" not in self.card:
-            raise NeuroclError(f"{self.path} is a {self.card['task']} model without a neurocl ResNet or ViT encoder.")
-        return self.card["encoder"]
+    def allowed(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """A network's `settings` from the card, once its name may be looked up."""
+        require_trust(self.path, ENCODERS, str(settings.get("name")), self.trusted)
+        return settings
+
+    def encoder_card(self) -> NetworkCard:
+        if self.card.encoder is None:
+            raise NeuroclError(f"{self.path} is a {self.card.task} model without an encoder that stands alone.")
+        return self.card.encoder
 
     def untrained_encoder(self) -> Encoder:
         card = self.encoder_card()
-        return build_encoder(EncoderSettings(**card["settings"]), card["channels"], card["shape"]).eval()
+        return encoder_settings(self.allowed(card.settings)).build(card.channels, card.shape).eval()
 
     def encoder(self) -> Encoder:
         encoder = self.untrained_encoder()
         load_weights(encoder, self.weights("encoder."), self.path)
         return encoder
+
+
+def _read_card(content: Mapping[str, Any], source: Path) -> ModelCard:
+    try:
+        return ModelCard.model_validate(content)
+    except ValidationError as error:
+        entry = ".".join(map(str, error.errors()[0]["loc"]))
+        raise NeuroclError(f"The model card of {source} is damaged at `{entry}`: {error.errors()[0]['msg']}.") from None
 
 
 def _read_lines(path: Path) -> list[dict[str, Any]]:
@@ -74,7 +100,7 @@ def _read_lines(path: Path) -> list[dict[str, Any]]:
 
 def _from_checkpoint(checkpoint: Checkpoint) -> SavedModel:
     checkpoint.verify(skip="optimizer")
-    card = {**checkpoint.state["card"], "step": checkpoint.state["progress"]["step"]}
+    card = _read_card({**checkpoint.state["card"], "step": checkpoint.state["progress"]["step"]}, checkpoint.path)
     # Read now: a run that is still going may remove this checkpoint.
     weights = dict(checkpoint.tensors("weights"))
     return SavedModel(checkpoint.path, card, lambda: weights, _read_lines(checkpoint.history))
@@ -83,7 +109,7 @@ def _from_checkpoint(checkpoint: Checkpoint) -> SavedModel:
 def _from_export(folder: Path) -> SavedModel:
     try:
         card = json.loads((folder / "config.json").read_text())
-        version = card["format_version"]
+        version = card.pop("format_version")
     except (ValueError, KeyError):
         raise NeuroclError(f"{folder / 'config.json'} was not written by `neurocl export`.") from None
     if version > FORMAT_VERSION:
@@ -95,7 +121,7 @@ def _from_export(folder: Path) -> SavedModel:
         except (SafetensorError, FileNotFoundError) as error:
             raise NeuroclError(f"{folder / 'model.safetensors'} is damaged ({error}). Export it again.") from None
 
-    return SavedModel(folder, card, read_weights, _read_lines(folder / "history.jsonl"))
+    return SavedModel(folder, _read_card(card, folder), read_weights, _read_lines(folder / "history.jsonl"))
 
 
 def _at_epoch(checkpoints: list[Checkpoint], epoch: int, run: Path) -> Checkpoint:
@@ -127,36 +153,19 @@ def open_model(path: Path | str, epoch: int | None = None) -> SavedModel:
         except DamagedCheckpoint as error:
             log.warning("%s", error)
             continue
-        best_step = checkpoint.state["progress"]["best_step"] if newest.card["result"] == "best" else None
+        best_step = checkpoint.state["progress"]["best_step"] if newest.card.result == "best" else None
         best = [found for found in checkpoints if found.step == best_step != checkpoint.step]
         if not best:
             return newest
         log.info("Using the best checkpoint, %s.", best[-1].path)
-        chosen = _from_checkpoint(best[-1])
-        return SavedModel(chosen.path, chosen.card, chosen.read_weights, newest.history)
+        return replace(_from_checkpoint(best[-1]), history=newest.history)
     raise NeuroclError(f"{path} is neither an export nor a run with a whole checkpoint.")
 
 
-def export(model: SavedModel, out: Path) -> None:
-    """Write weights and card for sharing. Subject IDs stay behind; scans are named by a hash of their voxels."""
-    if out.exists() and any(out.iterdir()) and not (out / "model.safetensors").exists():
-        raise NeuroclError(f"{out} holds other files. Choose an empty folder for --out.")
-    weights = save(model.weights())
-    card = {**model.card, "format_version": FORMAT_VERSION, "seen": {"scans": model.card["seen"]["scans"]}}
-    out.mkdir(parents=True, exist_ok=True)
-    # Without config.json a half-replaced export does not open.
-    (out / "config.json").unlink(missing_ok=True)
-    write_bytes(out / "model.safetensors", weights)
-    write_bytes(out / "history.jsonl", "".join(json.dumps(line) + "\n" for line in model.history).encode())
-    write_json(out / "config.json", card)
-
-
-def load_encoder(path: Path | str) -> nn.Module:
-    """The backbone of an export or a run, in evaluation mode: `[B, C, X, Y, Z]` to features `[B, D]`.
-
-    Its attribute `preprocessing` says how its scans were prepared.
-    """
-    model = open_model(path)
-    encoder = model.encoder()
-    encoder.preprocessing = model.preprocessing  # type: ignore[assignment]
-    return encoder
+def open_trusted(path: Path, trust: bool) -> SavedModel:
+    """For running the model, which needs its task and its network."""
+    saved = replace(open_model(path), trusted=trust)
+    require_trust(path, TASKS, saved.card.task, trust)
+    if saved.card.encoder:
+        saved.allowed(saved.card.encoder.settings)
+    return saved

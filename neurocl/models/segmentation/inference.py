@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from monai.inferers import sliding_window_inference
 from pydantic import BaseModel
 from torch import Tensor, nn
 
 from neurocl.errors import NeuroclError
 from neurocl.models.saved.loading import SavedModel, load_weights
-from neurocl.models.segmentation.segmenter import Segmenter, SegmenterSettings
+from neurocl.models.segmentation.segmenter import Segmenter
+from neurocl.models.segmentation.settings import AnySegmenter
+from neurocl.models.trained import TrainedModel
 
 _VOXELS_PER_BATCH = 2**21
 _MOST_SUMS_ON_DEVICE = 2**28
@@ -20,7 +21,7 @@ _MOST_SUMS_ON_DEVICE = 2**28
 class SegmenterCard(BaseModel):
     """The `segmenter` entry of a model card. Class i has the label value `values[i]`; class 0 is the background."""
 
-    settings: SegmenterSettings
+    settings: AnySegmenter
     channels: int
     values: list[int]
     names: dict[int, str]
@@ -38,8 +39,9 @@ class SegmenterCard(BaseModel):
         return [self.values.index(partners.get(value, value)) for value in self.values]
 
     @torch.no_grad()
-    def probabilities(self, model: nn.Module, voxels: np.ndarray, device: torch.device) -> Tensor:
+    def probabilities(self, model: nn.Module, voxels: np.ndarray | Tensor, device: torch.device) -> Tensor:
         """`[classes, X, Y, Z]` for `voxels [C, X, Y, Z]`; on the CPU if they would crowd the device."""
+        from monai.inferers import sliding_window_inference
 
         def predict(windows: Tensor) -> Tensor:
             straight = model(windows).softmax(1)
@@ -47,8 +49,8 @@ class SegmenterCard(BaseModel):
                 return straight
             return (straight + model(windows.flip(2)).softmax(1).flip(2)[:, self.mirrored_classes()]) / 2
 
-        home = device if len(self.values) * voxels[0].size <= _MOST_SUMS_ON_DEVICE else torch.device("cpu")
-        volume = torch.from_numpy(voxels.astype(np.float32))[None].to(home)
+        home = device if len(self.values) * math.prod(voxels.shape[1:]) <= _MOST_SUMS_ON_DEVICE else torch.device("cpu")
+        volume = (voxels if isinstance(voxels, Tensor) else torch.from_numpy(voxels.astype(np.float32)))[None].to(home)
         batch = min(max(_VOXELS_PER_BATCH // math.prod(self.patch), 1), 4)
         options = {"overlap": self.overlap, "mode": "gaussian", "sw_device": device, "device": home}
         return sliding_window_inference(volume, self.patch, batch, predict, **options)[0]
@@ -56,8 +58,23 @@ class SegmenterCard(BaseModel):
 
 def segmenter_card(saved: SavedModel) -> SegmenterCard:
     if "segmenter" not in saved.card:
-        raise NeuroclError(f"{saved.path} is a {saved.card['task']} model, not a segmentation model.")
+        raise NeuroclError(f"{saved.path} is a {saved.card.task} model, not a segmentation model.")
+    saved.allowed(saved.card["segmenter"]["settings"])
     return SegmenterCard.model_validate(saved.card["segmenter"])
+
+
+class WholeScans(TrainedModel):
+    """Gives probabilities `[B, len(values), X, Y, Z]` by sliding window. `network` gives the logits of a patch."""
+
+    def __init__(self, saved: SavedModel) -> None:
+        card = segmenter_card(saved)
+        super().__init__(card.build(), saved.preprocessing)
+        own = {name: tensor for name, tensor in saved.weights().items() if not name.startswith("teacher.")}
+        load_weights(self.network, own, saved.path)
+        self.card, self.values = card, card.values
+
+    def forward(self, volumes: Tensor) -> Tensor:
+        return torch.stack([self.card.probabilities(self.network, scan, volumes.device) for scan in volumes])
 
 
 class Ensemble:
@@ -73,9 +90,7 @@ class Ensemble:
                 differences.append(f"labels: {card.values} against {self.card.values}")
             if differences:
                 raise NeuroclError(f"{saved.path} cannot be averaged with {first.path}: {'; '.join(differences)}.")
-            model = card.build()
-            load_weights(model, saved.weights(), saved.path)
-            self._members.append((card, model.to(device).eval()))
+            self._members.append((card, WholeScans(saved).network.to(device).eval()))
 
     def probabilities(self, voxels: np.ndarray, name: str) -> np.ndarray:
         """`[classes, X, Y, Z]` for the `voxels [C, X, Y, Z]` of the scan called `name`."""

@@ -1,1 +1,3 @@
 """Subject-contrastive pretraining."""
+
+REGISTERED = {"contrastive": f"{__name__}.task:Contrastive"}

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from neurocl.config.settings import Fraction, TaskSettings
 from neurocl.data.sampling.sampler import SamplerSettings, Stream, SubjectSampler, random_for
+from neurocl.data.splits import Splits
 from neurocl.data.store import Store
 from neurocl.distributed.gather import gather_with_grad
 from neurocl.distributed.ranks import share, split, world_size
@@ -21,10 +23,14 @@ from neurocl.losses.contrastive import ALL, eps_sup_info_nce, similarities, sup_
 from neurocl.models.heads.projection import ProjectionModel
 from neurocl.models.inference import read_volumes
 from neurocl.models.saved.loading import SavedModel, load_weights
-from neurocl.tasks.contrastive.validation import FixedViews
-from neurocl.tasks.encoder_task import EncoderTask, EncoderTaskSettings
+from neurocl.models.saved.transfer import take_part
+from neurocl.models.trained import TrainedModel
+from neurocl.tasks.contrastive.validation import Contrasting, FixedViews
+from neurocl.tasks.encoder_task import EncoderTaskSettings
 
 log = logging.getLogger(__name__)
+
+_COLLAPSED_SPREAD = 0.01
 
 
 class ContrastiveOptions(TaskSettings):
@@ -58,44 +64,35 @@ class ContrastiveSettings(EncoderTaskSettings):
         return self
 
 
-class Contrastive(EncoderTask):
+class Contrastive(Contrasting):
     Settings = ContrastiveSettings
     coupled = True
 
     def __init__(self, settings: ContrastiveSettings, store: Store) -> None:
         super().__init__(settings, store)
         self.metrics = {"val_loss": "min", "val_top1": "max"}
-        scans = self._split_scans()
+        self.uses_labels = settings.task.target is not None
+        splits, scans = (
+            Splits.of(store).training_share(settings.task.train_fraction),
+            store.scans[["subject", "session", "site"]].copy(),
+        )
         if settings.sampler.time_column:
             scans["time"] = self._numbers(settings.sampler.time_column, "sampler.time_column")
         self._y = self._numbers(settings.task.target, "task.target") if settings.task.target else None
         if self._y is not None and (missing := int(np.isnan(self._y).sum())):
             log.warning("%d scans have no %s and are left out.", missing, settings.task.target)
             scans = scans[~np.isnan(self._y)]
-        training = scans[scans["split"] == "train"]
+        training = scans[scans.index.isin(splits.train)]
         self.train_rows = training.index.to_numpy()
         self._sampler = SubjectSampler(training, settings.sampler, settings.train.batch_size, settings.run.seed)
         self.steps_per_epoch = self._sampler.steps_per_epoch
-        self._validation = FixedViews(self, scans[scans["split"] == "val"])
+        self._validation = FixedViews(self, scans[scans.index.isin(splits.val)])
 
     def _numbers(self, column: str, key: str) -> np.ndarray:
         values = self.store.label(column)
         if not pd.api.types.is_numeric_dtype(values):
             raise NeuroclError(f"{key}={column} must be a column of numbers.")
         return values.to_numpy(float)
-
-    def _split_scans(self) -> pd.DataFrame:
-        scans, fraction = (
-            self.store.scans[["subject", "session", "site", "split"]].copy(),
-            self.settings.task.train_fraction,
-        )
-        if fraction is not None:
-            # The store's training subjects come first and its test subjects last, so that few change sides.
-            subjects = scans.drop_duplicates("subject").sample(frac=1, random_state=0)
-            order = subjects.sort_values("split", key=lambda s: s.map({"train": 0, "val": 1, "test": 2}), kind="stable")
-            trains = scans["subject"].isin(order["subject"].head(round(fraction * len(order))))
-            scans["split"] = np.where(trains, "train", scans["split"].replace("train", "val"))
-        return scans
 
     def columns(self) -> list[str]:
         sampler = self.settings.sampler
@@ -105,10 +102,11 @@ class Contrastive(EncoderTask):
     def build_model(self) -> nn.Module:
         return ProjectionModel(self.build_encoder(), self.settings.task.projection_size)
 
-    def initialise(self, model: nn.Module, saved: SavedModel) -> None:
-        super().initialise(model, saved)
-        if saved.card["task"] == "contrastive":
-            load_weights(model.get_submodule("head"), saved.weights("head."), saved.path)
+    def initialise(self, model: nn.Module, saved: SavedModel) -> set[str]:
+        loaded = super().initialise(model, saved)
+        if saved.card.task in ("contrastive", "hybrid"):
+            loaded |= take_part(model, "head", saved, channels=1)
+        return loaded
 
     def load(self, step: int, slots: range) -> Batch:
         each, views = self.settings.sampler.views_per_subject, self._sampler.views(step, slots)
@@ -156,3 +154,17 @@ class Contrastive(EncoderTask):
 
     def evaluate(self, model: nn.Module, device: torch.device) -> dict[str, float]:
         return self._validation.evaluate(model, device)
+
+    def collapse(self, figures: Mapping[str, float]) -> str | None:
+        if (spread := figures["spread"]) >= _COLLAPSED_SPREAD:
+            return None
+        return (
+            f"all views map to nearly one point (spread {spread:.1e} of at most 1). "
+            "Try a lower optim.lr or a longer warm-up."
+        )
+
+    @classmethod
+    def trained_model(cls, saved: SavedModel) -> TrainedModel:
+        model = ProjectionModel(saved.encoder(), len(saved.weights("head.")["2.bias"]))
+        load_weights(model.head, saved.weights("head."), saved.path)
+        return TrainedModel(model, saved.preprocessing)

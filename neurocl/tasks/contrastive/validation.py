@@ -2,7 +2,8 @@
 
 import logging
 import math
-from typing import TYPE_CHECKING, Any
+from abc import abstractmethod
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,9 +16,7 @@ from neurocl.errors import NeuroclError
 from neurocl.evaluation.encoder.features import mild_views
 from neurocl.losses.contrastive import unit
 from neurocl.models.inference import read_volumes, run_on_scans
-
-if TYPE_CHECKING:
-    from neurocl.tasks.contrastive.task import Contrastive
+from neurocl.tasks.encoder_task import EncoderTask
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +24,23 @@ BATCH_VIEWS = 50
 MAX_PROBE_SUBJECTS = {"train": 400, "val": 200}
 
 
+class Contrasting(EncoderTask):
+    """What validation needs of a contrastive task."""
+
+    @abstractmethod
+    def targets(self, rows: list[int], subjects: list[int]) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def contrast(self, z: Tensor, targets: dict[str, Tensor]) -> Tensor: ...
+
+    @abstractmethod
+    def chance(self, views: int, views_per_subject: int) -> float: ...
+
+
 class LabelProbe:
     """`task.probe`: a linear probe, fitted on training subjects and scored on validation subjects, a scan of each."""
 
-    def __init__(self, task: "Contrastive", column: str, held_out: pd.Index) -> None:
+    def __init__(self, task: EncoderTask, column: str, held_out: pd.Index) -> None:
         # scikit-learn takes a second to import, and most runs need none of it.
         from neurocl.evaluation.encoder.targets import read_target
 
@@ -73,7 +85,7 @@ class LabelProbe:
 class FixedViews:
     """Two mild views of each held-out subject, from two visits where there are two."""
 
-    def __init__(self, task: "Contrastive", scans: pd.DataFrame) -> None:
+    def __init__(self, task: Contrasting, scans: pd.DataFrame) -> None:
         self._task, per_batch = task, BATCH_VIEWS // 2
         subjects = random_for(0, Stream.VALIDATION).permutation(scans["subject"].unique().tolist())
         whole_batches = min(len(subjects) // per_batch, task.settings.task.validation_batches)
@@ -92,7 +104,7 @@ class FixedViews:
     def _embed(self, model: Any, slots: range, device: torch.device) -> list[tuple[Tensor, Tensor]]:
         task, spacing = self._task, self._task.store.preprocessing.spacing
         volumes = read_volumes(task.store, [self._rows[slot] for slot in slots]).to(device)
-        features = model.encoder(mild_views(volumes, slots, spacing, task.settings.model.skip_background))
+        features = model.encoder(mild_views(volumes, slots, spacing, task.skips_background))
         return [(features.cpu(), model.project(features).cpu())]
 
     def evaluate(self, model: Any, device: torch.device) -> dict[str, float]:

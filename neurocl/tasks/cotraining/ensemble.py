@@ -6,21 +6,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from neurocl.models.encoders.base import EncoderSettings, build_encoder
+from neurocl.errors import NeuroclError
+from neurocl.models.encoders.resnet import ResNetSettings
+from neurocl.models.encoders.settings import EncoderSettings
+from neurocl.models.encoders.vit import HEAD_WIDTH, ViTSettings
 from neurocl.models.heads.predictor import Predictor
 
 
-def member_settings(whole: EncoderSettings, members: int) -> EncoderSettings:
+def member_settings(whole: EncoderSettings, members: int) -> ResNetSettings | ViTSettings:
     """Parameters grow with the square of the width. This takes the roundest width that keeps their sum within 13%."""
-    if whole.name.startswith("vit"):
-        from neurocl.models.encoders.vit import HEAD_WIDTH, SIZES
-
-        ideal = (whole.width or SIZES[whole.name][0]) / math.sqrt(members)
-        grains = [HEAD_WIDTH] if ideal > HEAD_WIDTH else [4, 2, 1]
-    else:
-        from neurocl.models.encoders.resnet import DEFAULT_WIDTH
-
-        ideal, grains = (whole.width or DEFAULT_WIDTH) / math.sqrt(members), [4, 2, 1]
+    if not isinstance(whole, ResNetSettings | ViTSettings):
+        raise NeuroclError(f"Co-training narrows a ResNet or a ViT, and cannot split model.name={whole.name}.")
+    ideal = whole.first_width() / math.sqrt(members)
+    grains = [HEAD_WIDTH] if isinstance(whole, ViTSettings) and ideal > HEAD_WIDTH else [4, 2, 1]
     widths = [max(round(ideal / grain), 1) * grain for grain in grains]
     width = next((width for width in widths if abs((width / ideal) ** 2 - 1) < 0.13), widths[-1])
     return whole.model_copy(update={"width": width})
@@ -29,7 +27,7 @@ def member_settings(whole: EncoderSettings, members: int) -> EncoderSettings:
 class Ensemble(nn.Module):
     def __init__(self, member: EncoderSettings, channels: int, shape: Sequence[int], count: int, classes: int) -> None:
         super().__init__()
-        self.members = nn.ModuleList(Predictor(build_encoder(member, channels, shape), classes) for _ in range(count))
+        self.members = nn.ModuleList(Predictor(member.build(channels, shape), classes) for _ in range(count))
 
     def forward(self, volumes: Tensor) -> Tensor:
         """Logits `[B, members, classes]` of a view for each member, `[B, members, C, X, Y, Z]`, or of one for all."""

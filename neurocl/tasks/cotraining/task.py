@@ -12,11 +12,13 @@ from neurocl.augment.draw import Draw
 from neurocl.data.store import Store
 from neurocl.engine.task import Batch, Loss
 from neurocl.errors import NeuroclError
-from neurocl.models.encoders.base import EncoderSettings, describe_encoder
+from neurocl.models.encoders.settings import encoder_settings
 from neurocl.models.saved.loading import SavedModel, load_weights
+from neurocl.models.saved.transfer import take_part
 from neurocl.tasks.cotraining.ensemble import Ensemble, MeanLogits, member_settings
 from neurocl.tasks.cotraining.loss import cotraining_loss, disagreement
 from neurocl.tasks.encoder_task import EncoderTaskSettings
+from neurocl.tasks.supervised.prediction import LabelModel
 from neurocl.tasks.supervised.task import LabelOptions, Supervised
 
 log = logging.getLogger(__name__)
@@ -51,17 +53,16 @@ class Cotraining(Supervised):
         log.info("Splitting %s into %d members of width %d.", settings.model.name, self._count, self._member.width)
 
     def card(self) -> dict[str, Any]:
-        member = describe_encoder(self._member, len(self.store.preprocessing.channels), self.shape)
+        member = {"settings": self._member.architecture(), "channels": self.channels, "shape": list(self.shape)}
         return {"labels": asdict(self.labels), "members": self._count, "member": member}
 
     def build_model(self) -> nn.Module:
-        channels = len(self.store.preprocessing.channels)
-        return Ensemble(self._member, channels, self.shape, self._count, self.labels.outputs)
+        return Ensemble(self._member, self.channels, self.shape, self._count, self.labels.outputs)
 
-    def initialise(self, model: nn.Module, saved: SavedModel) -> None:
-        if saved.card["task"] != "cotraining":
+    def initialise(self, model: nn.Module, saved: SavedModel) -> set[str]:
+        if saved.card.task != "cotraining":
             raise NeuroclError(f"{saved.path} is one network, which cannot be split. Use the recipe `finetune` on it.")
-        load_weights(model, saved.weights(), saved.path)
+        return take_part(model, "", saved, self.channels)
 
     def draws(self, step: int, slots: range) -> list[Draw]:
         return super().draws(step, range(slots.start * self._count, slots.stop * self._count))
@@ -86,9 +87,9 @@ class Cotraining(Supervised):
         return figures
 
     @classmethod
-    def trained_model(cls, saved: SavedModel) -> nn.Module:
+    def trained_model(cls, saved: SavedModel) -> LabelModel:
         card, member = saved.card, saved.card["member"]
-        settings, classes = EncoderSettings(**member["settings"]), len(card["labels"]["classes"])
+        settings, classes = encoder_settings(saved.allowed(member["settings"])), len(card["labels"]["classes"])
         model = Ensemble(settings, member["channels"], member["shape"], card["members"], classes)
         load_weights(model, saved.weights(), saved.path)
-        return MeanLogits(model)
+        return LabelModel(MeanLogits(model), saved)

@@ -19,10 +19,11 @@ from neurocl.distributed.ranks import gather_lists, share
 from neurocl.engine.task import Batch, Loss, Task
 from neurocl.errors import NeuroclError, nearest_choice, some
 from neurocl.models.saved.loading import SavedModel, load_weights
-from neurocl.tasks.promptable import sliding
+from neurocl.models.trained import TrainedModel
+from neurocl.tasks.promptable import Prediction, sliding
 from neurocl.tasks.promptable.labels import COLUMN, PLANES, Structure, find_structures, labelled_slices, structure_mask
 from neurocl.tasks.promptable.loss import best_candidate_loss
-from neurocl.tasks.promptable.model import SlideSam, SlideSamSettings
+from neurocl.tasks.promptable.model import SlideSam, SlideSamSettings, load_slide_sam
 from neurocl.tasks.promptable.prediction import predict_mask
 from neurocl.tasks.promptable.pretrained import find_sam, own_image_size
 
@@ -69,7 +70,8 @@ def _dice(found: np.ndarray, truth: np.ndarray) -> float:
 class Promptable(Task):
     Settings = PromptableSettings
     result = "best"
-    predict_options = ("masks", "box", "point")
+    Prediction = Prediction
+    uses_labels = True
 
     def __init__(self, settings: PromptableSettings, store: Store) -> None:
         super().__init__(settings, store)
@@ -136,10 +138,11 @@ class Promptable(Task):
     def rebuilt_weights(self, model: Any) -> set[str]:
         return model.frozen_weights()
 
-    def initialise(self, model: nn.Module, saved: SavedModel) -> None:
+    def initialise(self, model: nn.Module, saved: SavedModel) -> set[str]:
         if "sam" not in saved.card:
-            raise NeuroclError(f"model.init_from={saved.path} is a {saved.card['task']} model, not a promptable one.")
+            raise NeuroclError(f"model.init_from={saved.path} is a {saved.card.task} model, not a promptable one.")
         load_weights(model, saved.weights(), saved.path, self.rebuilt_weights(model))
+        return set(saved.weights())
 
     def _scan(self, row: int, axis: int) -> tuple[np.ndarray, np.ndarray, tuple[float, float]]:
         """Voxels and labels with `axis` first, and the range of greys."""
@@ -220,5 +223,9 @@ class Promptable(Task):
         return figures
 
     @classmethod
-    def predict(cls, saved: SavedModel, source: Path, out: Path, **options: Any) -> None:
-        predict_mask(saved, source, out, **options)
+    def trained_model(cls, saved: SavedModel) -> TrainedModel:
+        return TrainedModel(load_slide_sam(saved), saved.preprocessing)
+
+    @classmethod
+    def predict(cls, saved: SavedModel, source: Path, out: Path, options: Any) -> None:
+        predict_mask(saved, source, out, options.masks, options.box, options.point)

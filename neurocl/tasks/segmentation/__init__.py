@@ -1,1 +1,15 @@
 """Segmentation."""
+
+from pathlib import Path
+
+from pydantic import Field
+
+from neurocl.config.settings import PredictOptions
+
+REGISTERED = {"segmentation": f"{__name__}.task:Segmentation"}
+
+
+class Prediction(PredictOptions):
+    ensemble: list[Path] | None = Field(
+        None, description="Segmentation: a further model, such as another fold, to average with."
+    )

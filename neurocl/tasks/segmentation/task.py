@@ -28,11 +28,14 @@ from neurocl.distributed.ranks import gather_lists, share
 from neurocl.engine.task import Batch, Loss, Task
 from neurocl.errors import NeuroclError
 from neurocl.evaluation.metrics.lesions import dice_by_label, mean_of_defined
-from neurocl.models.encoders.base import describe_encoder
+from neurocl.models.encoders.settings import encoder_kind
 from neurocl.models.inference import best_device
-from neurocl.models.saved.loading import SavedModel, load_weights, open_model
-from neurocl.models.segmentation.inference import Ensemble, SegmenterCard, segmenter_card
-from neurocl.models.segmentation.segmenter import NETWORKS, SegmenterSettings
+from neurocl.models.saved.card import NetworkCard
+from neurocl.models.saved.loading import SavedModel, open_trusted
+from neurocl.models.saved.transfer import take_part
+from neurocl.models.segmentation.inference import Ensemble, SegmenterCard, WholeScans, segmenter_card
+from neurocl.models.segmentation.settings import NETWORKS, AnySegmenter
+from neurocl.tasks.segmentation import Prediction
 from neurocl.tasks.segmentation.sides import sided_pairs
 
 log = logging.getLogger(__name__)
@@ -54,7 +57,7 @@ class SegmentationOptions(TaskSettings):
 
 class SegmentationSettings(Settings):
     task: SegmentationOptions = SegmentationOptions()
-    model: SegmenterSettings = SegmenterSettings()
+    model: AnySegmenter
     augment: AugmentSettings = AugmentSettings()
 
     @model_validator(mode="after")
@@ -93,7 +96,8 @@ def split_rows(store: Store, fold: int | None) -> tuple[np.ndarray, np.ndarray]:
 
 class Segmentation(Task):
     Settings = SegmentationSettings
-    predict_options = ("masks", "ensemble")
+    Prediction = Prediction
+    uses_labels = True
 
     def __init__(self, settings: SegmentationSettings, store: Store) -> None:
         super().__init__(settings, store)
@@ -139,12 +143,12 @@ class Segmentation(Task):
     def build_model(self) -> nn.Module:
         return self.segmenter.build()
 
-    def initialise(self, model: nn.Module, saved: SavedModel) -> None:
+    def initialise(self, model: nn.Module, saved: SavedModel) -> set[str]:
         if "segmenter" in saved.card:
             theirs, ours = segmenter_card(saved).values, self.segmenter.values
             if theirs == ours:
-                return load_weights(model, saved.weights(), saved.path)
-            if "encoder" not in saved.card:
+                return take_part(model, "", saved, self.channels)
+            if not saved.card.encoder:
                 raise NeuroclError(f"{saved.path} predicts the labels {theirs}, and the store has {ours}.")
             log.warning("%s predicts the labels %s, not %s: only its encoder is taken.", saved.path, theirs, ours)
         return super().initialise(model, saved)
@@ -192,16 +196,24 @@ class Segmentation(Task):
 
     def card(self) -> dict[str, Any]:
         segmenter = self.segmenter
-        card = {"segmenter": segmenter.model_dump(mode="json", exclude={"settings": {"init_from", "init_epoch"}})}
+        card: dict[str, Any] = {
+            "segmenter": segmenter.model_dump(mode="json", exclude={"settings": {"init_from", "init_epoch", "trust"}})
+        }
         if segmenter.settings.name not in NETWORKS:
-            card["encoder"] = describe_encoder(segmenter.settings, segmenter.channels, segmenter.patch)
+            of_encoder = encoder_kind(segmenter.settings.name).model_fields
+            settings = {key: value for key, value in segmenter.settings.architecture().items() if key in of_encoder}
+            card["encoder"] = NetworkCard(settings=settings, channels=self.channels, shape=segmenter.patch)
         return card
 
     @classmethod
-    def predict(cls, saved: SavedModel, source: Path, out: Path, **options: Any) -> None:
-        others: Sequence[Path] = options.get("ensemble", ())
-        models = Ensemble([saved, *map(open_model, others)], best_device())
-        with open_source(source, saved.preprocessing, options.get("masks")) as store:
+    def trained_model(cls, saved: SavedModel) -> WholeScans:
+        return WholeScans(saved)
+
+    @classmethod
+    def predict(cls, saved: SavedModel, source: Path, out: Path, options: Any) -> None:
+        others = [open_trusted(path, saved.trusted) for path in options.ensemble or ()]
+        models = Ensemble([saved, *others], best_device())
+        with open_source(source, saved.preprocessing, options.masks) as store:
             paths = [mask_path(store, row, out) for row in range(len(store))]
             for row, scan in enumerate(store.scans["path"]):
                 labels = native_labels(store, row, models.probabilities(store.voxels(row), scan), models.card.values)
@@ -209,8 +221,9 @@ class Segmentation(Task):
                 log.info("%d/%d %s%s", row + 1, len(paths), paths[row], "" if labels.any() else " (empty)")
 
     @classmethod
-    def report(cls, saved: SavedModel, store: Store, out: Path, include_seen: bool = False) -> None:
-        """`neurocl evaluate`."""
+    def report(cls, saved: SavedModel, store: Store, out: Path, targets: Sequence[str], include_seen: bool) -> None:
         from neurocl.evaluation.segmentation.report import report_segmentation
 
-        print(*report_segmentation(saved, store, out, include_seen), f"See {out / 'report.html'}", sep="\n")
+        if targets:
+            raise NeuroclError(f"--target does not apply to a {saved.card.task} model.")
+        print(*report_segmentation(saved, store, out, include_seen), sep="\n")

@@ -1,1 +1,3 @@
 """Classification and regression."""
+
+REGISTERED = {"supervised": f"{__name__}.task:Supervised"}

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from neurocl.data.prepare.source import open_source
 from neurocl.data.store import Store
@@ -12,9 +12,22 @@ from neurocl.data.tables.files import column_named, write_table
 from neurocl.errors import NeuroclError
 from neurocl.models.inference import best_device, run_on_scans
 from neurocl.models.saved.loading import SavedModel
+from neurocl.models.trained import TrainedModel
 from neurocl.tasks.supervised.labels import Labels
 
 log = logging.getLogger(__name__)
+
+
+class LabelModel(TrainedModel):
+    """Gives logits `[B, len(classes)]`, or where `classes` is None a value `[B, 1]` in the label's unit."""
+
+    def __init__(self, network: nn.Module, saved: SavedModel) -> None:
+        super().__init__(network, saved.preprocessing)
+        self._labels = Labels(**saved.card["labels"])
+        self.classes = self._labels.classes
+
+    def forward(self, volumes: Tensor) -> Tensor:
+        return self.network(volumes) * self._labels.std + self._labels.mean
 
 
 def _report_test_scans(labels: Labels, store: Store, outputs: np.ndarray, seen: set[str]) -> None:
@@ -34,4 +47,4 @@ def write_predictions(model: nn.Module, saved: SavedModel, source: Path, out: Pa
         write_table(store.scans[["path", "subject", "session"]].join(labels.table(outputs)), file)
         log.info("Wrote the predicted %s of %d scans to %s.", labels.target, len(store), file)
         if column_named(store.scans, labels.target):
-            _report_test_scans(labels, store, outputs, set(saved.card["seen"]["scans"]))
+            _report_test_scans(labels, store, outputs, set(saved.card.seen.scans))

@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from torch import Tensor, nn
 
 from neurocl.augment.draw import Draw
-from neurocl.config.settings import BelowOne, Fraction, TaskSettings
+from neurocl.config.settings import BelowOne, Fraction, PredictOptions, TaskSettings
 from neurocl.data.sampling.sampler import Stream, random_for, shuffled_rows
 from neurocl.data.splits import Splits
 from neurocl.data.store import Store
@@ -24,7 +24,7 @@ from neurocl.models.inference import best_device, read_volumes, run_on_scans
 from neurocl.models.saved.loading import SavedModel, load_weights
 from neurocl.tasks.encoder_task import EncoderTask, EncoderTaskSettings
 from neurocl.tasks.supervised.labels import Labels, find_classes
-from neurocl.tasks.supervised.prediction import write_predictions
+from neurocl.tasks.supervised.prediction import LabelModel, write_predictions
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +59,7 @@ class SupervisedSettings(EncoderTaskSettings):
 
 class Supervised(EncoderTask):
     Settings: ClassVar[type[EncoderTaskSettings]] = SupervisedSettings
+    uses_labels = True
     result = "best"
 
     def __init__(self, settings: Any, store: Store) -> None:
@@ -138,20 +139,22 @@ class Supervised(EncoderTask):
     def build_model(self) -> nn.Module:
         return Predictor(self.build_encoder(), self.labels.outputs, self.settings.task.freeze_encoder)
 
-    def initialise(self, model: Any, saved: SavedModel) -> None:
-        super().initialise(model, saved)
-        before = saved.card.get("labels", {})
+    def initialise(self, model: Any, saved: SavedModel) -> set[str]:
+        loaded = super().initialise(model, saved)
+        before = (saved.card.model_extra or {}).get("labels", {})
         if (before.get("target"), before.get("classes")) == (self.labels.target, self.labels.classes):
             rest = {name: value for name, value in saved.weights().items() if not name.startswith("encoder.")}
-            load_weights(model, rest, saved.path, absent=model.encoder.state_dict(prefix="encoder."))
+            load_weights(model, rest, saved.path, absent=loaded)
+            loaded |= rest.keys()
         elif self.settings.task.freeze_encoder:
             # The same 64 or so training views on every rank.
             device, slots = best_device(), range(min(self.settings.train.batch_size, 4))
             batches = (self.load(step, slots).map(lambda tensor: tensor.to(device)) for step in range(16))
             model.to(device).train().standardise(self.augment(batch).inputs["volumes"] for batch in batches)
             model.cpu()
-        if seen := len(set(map(self.store.digest, self._validation_rows)) & set(saved.card["seen"]["scans"])):
+        if seen := len(set(map(self.store.digest, self._validation_rows)) & set(saved.card.seen.scans)):
             log.warning("%s was trained on %d of the validation scans, which may flatter it.", saved.path, seen)
+        return loaded
 
     def load(self, step: int, slots: range) -> Batch:
         seed, size, alpha = self.settings.run.seed, self.settings.train.batch_size, self.settings.task.mixup
@@ -197,12 +200,11 @@ class Supervised(EncoderTask):
         return self.figures(self._truth[rows], torch.cat(parts).numpy())
 
     @classmethod
-    def trained_model(cls, saved: SavedModel) -> nn.Module:
-        """From volumes to the outputs that `Labels` reads."""
+    def trained_model(cls, saved: SavedModel) -> LabelModel:
         model = Predictor(saved.untrained_encoder(), Labels(**saved.card["labels"]).outputs)
         load_weights(model, saved.weights(), saved.path)
-        return model
+        return LabelModel(model, saved)
 
     @classmethod
-    def predict(cls, saved: SavedModel, source: Path, out: Path, **options: Any) -> None:
-        write_predictions(cls.trained_model(saved), saved, source, out, options.get("masks"))
+    def predict(cls, saved: SavedModel, source: Path, out: Path, options: PredictOptions) -> None:
+        write_predictions(cls.trained_model(saved).network, saved, source, out, options.masks)

@@ -8,16 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from neurocl.models.encoders.base import Encoder, EncoderSettings
-from neurocl.models.norms import GlobalBatchNorm
-
-BLOCKS = {
-    "resnet10": ("basic", [1, 1, 1, 1]),
-    "resnet18": ("basic", [2, 2, 2, 2]),
-    "resnet34": ("basic", [3, 4, 6, 3]),
-    "resnet50": ("bottleneck", [3, 4, 6, 3]),
-}
-DEFAULT_WIDTH = 64
+from neurocl.models.batch_norm import GlobalBatchNorm
+from neurocl.models.encoders.base import Encoder
 
 
 def replace_norms(network: nn.Module, norm: str) -> None:
@@ -51,25 +43,39 @@ class StemConvolution(nn.Module):
 
 
 class ResNet3d(Encoder):
-    def __init__(self, settings: EncoderSettings, channels: int) -> None:
+    def __init__(
+        self,
+        channels: int,
+        block: str,
+        depths: list[int],
+        width: int,
+        *,
+        norm: str,
+        stem: str,
+        regions: int | None,
+        dropout: float,
+        activation_checkpointing: bool,
+    ) -> None:
         super().__init__()
-        block, depths = BLOCKS[settings.name]
-        widths = [(settings.width or DEFAULT_WIDTH) << stage for stage in range(4)]
-        light = settings.stem == "light"
+        widths, light = [width << stage for stage in range(4)], stem == "light"
         net = ResNet(block, depths, widths, 3, channels, 5 if light else 7, conv1_t_stride=2, feed_forward=False)
-        replace_norms(net, settings.norm)
+        replace_norms(net, norm)
         # The light stem pools first, so that norm and activation touch an eighth of the voxels.
         self.stem = nn.Sequential(
             StemConvolution(net.conv1.weight), *([net.maxpool] if light else []), net.bn1, net.act
         )
         self.pool = nn.Identity() if light else net.maxpool
         self.stages = nn.ModuleList([net.layer1, net.layer2, net.layer3, net.layer4])
-        self.dropout = nn.Dropout(settings.dropout)
-        self.recompute = settings.activation_checkpointing
+        self.dropout = nn.Dropout(dropout)
+        self.recompute = activation_checkpointing
         self.map_channels = [widths[0], *(width * (4 if block == "bottleneck" else 1) for width in widths)]
         self.map_strides = [4 if light else 2, 4, 8, 16, 32]
-        self.regions, self.pooled_features = settings.regions or 0, self.map_channels[-1]
+        self.regions = regions or 0
         self.out_features = self.pooled_features + widths[0] * self.regions**3
+
+    @property
+    def pooled_features(self) -> int:
+        return self.map_channels[-1]
 
     def layers(self) -> list[nn.Module]:
         return [self.stem, *self.stages]

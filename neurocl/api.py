@@ -1,0 +1,138 @@
+"""One function for each command. The command line calls these; docs/api.md describes them.
+
+Each imports what it needs when it is called, so that `import neurocl` stays instant.
+"""
+
+import json
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from neurocl.system.messages import show_messages
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from torch import nn
+
+    from neurocl.data.store import Store
+    from neurocl.models.trained import TrainedModel
+
+log = logging.getLogger(__name__)
+
+# A store counts as its path.
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def prepare(sources: PathLike | Sequence[PathLike], out: PathLike, **options: Any) -> "Store":
+    """Make or update a store. The options are the flags of `neurocl prepare`, as in `hold_out_site=["b"]`."""
+    from neurocl.data.prepare import pipeline
+
+    show_messages(unless_configured=True)
+    listed = [sources] if isinstance(sources, str | os.PathLike) else sources
+    return pipeline.prepare([Path(source) for source in listed], Path(out), **options)
+
+
+def train(recipe: PathLike | None, keys: Mapping[str, Any] | None = None) -> Path:
+    """Start or resume a run, and return its folder. `keys` are dotted, and win over the recipe's."""
+    from neurocl.system.process import catching_signals
+
+    show_messages(unless_configured=True)
+    with catching_signals():
+        from neurocl.config.recipe import read_keys
+        from neurocl.training import run
+        from neurocl.training.resolve import resolve_alone
+
+        merged = read_keys(recipe, keys or {})
+        run.train(merged)
+    return resolve_alone(merged).run.dir
+
+
+def export(run: PathLike, out: PathLike, *, trust: bool = False) -> Path:
+    """Write a run's weights and card as a folder to share, and return it. This imports no code, trusted or not."""
+    from neurocl.models.saved.export import write_export
+    from neurocl.models.saved.loading import open_model
+
+    show_messages(unless_configured=True)
+    saved = open_model(Path(run))
+    write_export(saved, Path(out))
+    log.info("Exported step %d to %s.", saved.card.step, out)
+    return Path(out)
+
+
+def embed(model: PathLike, source: PathLike, *, masks: PathLike | None = None, trust: bool = False) -> "pd.DataFrame":
+    """A row for each scan: path, subject, session, and the encoder's features f0, f1 and so on."""
+    import pandas as pd
+
+    from neurocl.data.prepare.source import open_source
+    from neurocl.models.inference import best_device, run_on_scans
+    from neurocl.models.saved.loading import open_trusted
+
+    saved, device = open_trusted(Path(model), trust), best_device()
+    encoder = saved.encoder().to(device)
+    with open_source(Path(source), saved.preprocessing, None if masks is None else Path(masks)) as store:
+        features = pd.DataFrame(run_on_scans(encoder, store, range(len(store)), device).numpy()).add_prefix("f")
+        return store.scans[["path", "subject", "session"]].join(features)
+
+
+def evaluate(
+    model: PathLike,
+    store: PathLike,
+    out: PathLike,
+    *,
+    target: str | Sequence[str] = (),
+    include_seen: bool = False,
+    trust: bool = False,
+) -> dict[str, Any]:
+    """Write the model's report into `out`, and return what its results.json holds."""
+    from neurocl.data.prepare.source import require_preprocessing
+    from neurocl.data.store import open_store
+    from neurocl.models.saved.loading import open_trusted
+    from neurocl.registry import TASKS
+
+    show_messages(unless_configured=True)
+    saved, scans = open_trusted(Path(model), trust), open_store(Path(store))
+    require_preprocessing(scans, saved.preprocessing)
+    targets = [target] if isinstance(target, str) else target
+    TASKS.find(saved.card.task).report(saved, scans, Path(out), targets, include_seen)
+    return json.loads((Path(out) / "results.json").read_text())
+
+
+def predict(model: PathLike, source: PathLike, out: PathLike, *, trust: bool = False, **options: Any) -> Path:
+    """Write the model's predictions into `out`, and return that folder. Its task declares the `options`."""
+    from neurocl.errors import NeuroclError
+    from neurocl.models.saved.loading import open_trusted
+    from neurocl.registry import TASKS
+
+    show_messages(unless_configured=True)
+    saved = open_trusted(Path(model), trust)
+    task, given = TASKS.find(saved.card.task), {name: value for name, value in options.items() if value is not None}
+    for name in given.keys() - task.Prediction.model_fields.keys():
+        raise NeuroclError(f"--{name} does not apply to a {saved.card.task} model.")
+    task.predict(saved, Path(source), Path(out), task.Prediction.parse(given))
+    return Path(out)
+
+
+def load_model(path: PathLike, *, trust: bool = False) -> "TrainedModel":
+    """The network of an export or a run with its head, in evaluation mode. Its `read(path)` prepares a raw scan."""
+    from neurocl.models.saved.loading import open_trusted
+    from neurocl.registry import TASKS
+
+    saved = open_trusted(Path(path), trust)
+    return TASKS.find(saved.card.task).trained_model(saved).eval()
+
+
+def load_encoder(path: PathLike, *, trust: bool = False) -> "nn.Module":
+    """The backbone of an export or a run, in evaluation mode: `[B, C, X, Y, Z]` to features `[B, D]`.
+
+    Its attribute `preprocessing` says how its scans were prepared.
+    """
+    from neurocl.models.encoders.own import PlainEncoder
+    from neurocl.models.saved.loading import open_trusted
+
+    saved = open_trusted(Path(path), trust)
+    encoder = saved.encoder()
+    network: Any = encoder.network if isinstance(encoder, PlainEncoder) else encoder
+    network.preprocessing = saved.preprocessing
+    return network

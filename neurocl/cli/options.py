@@ -1,0 +1,10 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Model = Annotated[Path, typer.Argument(help="An export or a run.")]
+Source = Annotated[Path, typer.Argument(help="Raw scans or a store.")]
+Trust = Annotated[bool, typer.Option("--trust", help="Import the code that the model names, such as your own network.")]

@@ -1,0 +1,53 @@
+"""3D vision transformers."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal, Self
+
+from pydantic import PositiveInt, model_validator
+
+from neurocl.config.settings import BelowOne
+from neurocl.models.encoders.settings import EncoderSettings
+
+if TYPE_CHECKING:
+    from neurocl.models.encoders.base import Encoder
+
+# width, depth
+SIZES = {"vit-tiny": (192, 12), "vit-small": (384, 12), "vit-base": (768, 12), "vit-large": (1024, 24)}
+HEAD_WIDTH = 64
+
+
+class ViTSettings(EncoderSettings):
+    family = "a vit"
+
+    width: PositiveInt | None = None
+    patch_size: PositiveInt = 16
+    depth: PositiveInt | None = None
+    positions: Literal["learned", "rotary"] = "learned"
+    skip_background: bool = False
+    drop_path: BelowOne = 0.0
+
+    @model_validator(mode="after")
+    def _check_width(self) -> Self:
+        width = self.first_width()
+        if width > HEAD_WIDTH and width % HEAD_WIDTH:
+            raise ValueError(f"A ViT's model.width must be a multiple of {HEAD_WIDTH} or below it, not {width}")
+        if self.positions == "rotary" and width < 6:
+            raise ValueError("model.positions=rotary turns two features for each axis. Use model.width=6 or more")
+        return self
+
+    def first_width(self) -> int:
+        return self.width or SIZES[self.name][0]
+
+    def stride(self) -> int:
+        return self.patch_size
+
+    def build(self, channels: int, shape: Sequence[int]) -> "Encoder":
+        from neurocl.models.encoders.vit.network import ViT3d
+
+        width, depth = self.first_width(), self.depth or SIZES[self.name][1]
+        names = {"patch_size", "positions", "skip_background", "dropout", "drop_path", "activation_checkpointing"}
+        return ViT3d(channels, shape, width, depth, max(width // HEAD_WIDTH, 1), **self.model_dump(include=names))
+
+
+REGISTERED = dict.fromkeys(SIZES, ViTSettings)
+ALIASES = {name[:5]: name for name in SIZES}

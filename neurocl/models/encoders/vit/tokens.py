@@ -1,0 +1,71 @@
+"""Volumes as patches, and patches as tokens."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from timm.layers import trunc_normal_
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+def patch_grid(shape: Sequence[int], side: int) -> list[int]:
+    return [math.ceil(size / side) for size in shape]
+
+
+def to_patches(volumes: Tensor, side: int) -> Tensor:
+    """`[B, patches, C * side^3]`, of volumes that are padded evenly to whole patches."""
+    gaps = [-size % side for size in reversed(volumes.shape[2:])]
+    padded = functional.pad(volumes, [part for gap in gaps for part in (gap // 2, gap - gap // 2)])
+    x, y, z = patch_grid(volumes.shape[2:], side)
+    blocks = padded.reshape(len(volumes), -1, x, side, y, side, z, side)
+    return blocks.permute(0, 2, 4, 6, 1, 3, 5, 7).reshape(len(volumes), x * y * z, -1)
+
+
+def has_tissue(patches: Tensor) -> Tensor:
+    return (patches.amax(2) != 0) | (patches.amin(2) != 0)
+
+
+def resize_positions(positions: Tensor, grid: Sequence[int]) -> Tensor:
+    """Interpolate `[X, Y, Z, D]` to another grid over the same field of view."""
+    if tuple(positions.shape[:3]) == tuple(grid):
+        return positions
+    return functional.interpolate(positions.permute(3, 0, 1, 2)[None], tuple(grid), mode="trilinear")[0].movedim(0, 3)
+
+
+class Embedded(NamedTuple):
+    """`x [B, 1 + K, D]` begins with the class token, and `real [B, 1 + K]` masks what is not filler.
+
+    `kept [B, K]` has the patches' indices. Both are None where they would say "all".
+    """
+
+    x: Tensor
+    real: Tensor | None
+    kept: Tensor | None
+
+
+class PatchTokens(nn.Module):
+    def __init__(self, channels: int, shape: Sequence[int], side: int, width: int, learned_positions: bool) -> None:
+        super().__init__()
+        self.side = side
+        # A matrix product is quicker than the equivalent strided convolution.
+        self.project = nn.Linear(channels * side**3, width)
+        positions = torch.empty(*patch_grid(shape, side), width)
+        self.positions = nn.Parameter(trunc_normal_(positions, std=0.02)) if learned_positions else None
+        self.class_token = nn.Parameter(trunc_normal_(torch.empty(width), std=0.02))
+
+    @torch.compiler.disable
+    def forward(self, volumes: Tensor, skip_background: bool, kept: Tensor | None = None) -> Embedded:
+        patches, real = to_patches(volumes, self.side), None
+        views = torch.arange(len(volumes), device=volumes.device)[:, None]
+        if skip_background:
+            real = has_tissue(patches) if kept is None else has_tissue(patches)[views, kept]
+            order = real.sort(dim=1, descending=True, stable=True).indices[:, : int(real.sum(1).max())]
+            kept = order if kept is None else kept[views, order]
+            real = functional.pad(real[views, order], (1, 0), value=True)
+        tokens = self.project(patches if kept is None else patches[views, kept])
+        if self.positions is not None:
+            positions = resize_positions(self.positions, patch_grid(volumes.shape[2:], self.side)).flatten(0, 2)
+            tokens = tokens + (positions if kept is None else functional.embedding(kept, positions))
+        return Embedded(torch.cat([self.class_token.expand(len(tokens), 1, -1), tokens], dim=1), real, kept)

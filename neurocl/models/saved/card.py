@@ -1,0 +1,85 @@
+"""The model card: what travels with the weights. docs/formats.md lists its entries."""
+
+from collections.abc import Iterable
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from neurocl.data.preprocessing import Preprocessing
+
+Exposure = Literal["with labels", "without labels", "unknown"]
+
+
+class Seen(BaseModel):
+    """The scans that shaped the weights, by the hash of their voxels, and their subjects' IDs. An export has no IDs.
+
+    Those that neither `with_labels` nor `without_labels` lists were seen in an unknown way. Unless the list is
+    `complete`, the weights come from elsewhere and may have seen any scan.
+    """
+
+    scans: list[str] = []
+    subjects: list[str] | None = None
+    with_labels: list[str] = []
+    without_labels: list[str] = []
+    complete: bool = True
+
+    def exposures(self, digests: Iterable[str]) -> list[Exposure | None]:
+        """For each scan; None if the model has not seen it."""
+        known: dict[str, Exposure] = dict.fromkeys(self.scans, "unknown")
+        known |= dict.fromkeys(self.without_labels, "without labels")
+        known |= dict.fromkeys(self.with_labels, "with labels")
+        return [known.get(digest, None if self.complete else "unknown") for digest in digests]
+
+    def __or__(self, other: Self) -> "Seen":
+        labelled = {*self.with_labels, *other.with_labels}
+        unknown = {scan for seen in (self, other) for scan in {*seen.scans} - {*seen.with_labels, *seen.without_labels}}
+        return Seen(
+            scans=sorted({*self.scans, *other.scans}),
+            subjects=sorted({*(self.subjects or ()), *(other.subjects or ())}),
+            with_labels=sorted(labelled),
+            without_labels=sorted({*self.without_labels, *other.without_labels} - labelled - unknown),
+            complete=self.complete and other.complete,
+        )
+
+
+class NetworkCard(BaseModel):
+    """`settings` stays plain, since checking it would import the code that it names."""
+
+    settings: dict[str, Any]
+    channels: int
+    shape: list[int]
+
+
+class Parent(BaseModel):
+    task: str
+    step: int
+
+
+class ModelCard(BaseModel):
+    """A task's own entries are read as `card["labels"]`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    neurocl: str
+    task: str
+    result: Literal["latest", "best"]
+    step: int = 0
+    preprocessing: Preprocessing
+    encoder: NetworkCard | None = None
+    seen: Seen
+    parents: list[Parent] = []
+    # The seed, batch, optimizer and so on, as dotted keys.
+    recipe: dict[str, Any] = {}
+    # The weights with these prefixes serve training alone, and an export leaves them out.
+    training_only: list[str] = []
+
+    def __contains__(self, entry: str) -> bool:
+        return entry in (self.model_extra or {})
+
+    def __getitem__(self, entry: str) -> Any:
+        return (self.model_extra or {})[entry]
+
+    def as_json(self) -> dict[str, Any]:
+        content = self.model_dump(mode="json")
+        content["seen"] = self.seen.model_dump(exclude_none=True)
+        return {name: entry for name, entry in content.items() if entry is not None}

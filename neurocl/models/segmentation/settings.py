@@ -1,0 +1,66 @@
+"""The `model.` keys of a segmenter: one of MONAI's networks, or any encoder with a decoder."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, SerializeAsAny, create_model, model_validator
+
+from neurocl.errors import NeuroclError, nearest_choice
+from neurocl.models.encoders.resunet import UNetShape
+from neurocl.models.encoders.settings import EncoderSettings, encoder_kind
+from neurocl.registry import ENCODERS
+
+NETWORKS = ("dynunet", "segresnet", "unet", "swinunetr")
+_SWIN_STRIDE = 32
+
+
+class SegmenterSettings(UNetShape, EncoderSettings):
+    def check_patch(self, patch: Sequence[int]) -> None:
+        """Refuse a patch that the network cannot halve as often as it must."""
+        unit = math.lcm(self.stem_stride, self.stride())
+        if any(side % unit for side in patch):
+            raise NeuroclError(
+                f"task.patch={list(patch)} does not fit this {self.name}, which needs multiples of {unit}. "
+                f"Use task.patch={[math.ceil(side / unit) * unit for side in patch]}."
+            )
+
+
+class MonaiSettings(SegmenterSettings):
+    @model_validator(mode="after")
+    def _check_network(self) -> Self:
+        if self.name != "swinunetr" and self.activation_checkpointing:
+            raise ValueError(f"{self.name} has no model.activation_checkpointing. Lower train.chunk_size instead")
+        if self.name == "swinunetr" and self.filters % 12:
+            raise ValueError(f"swinunetr needs model.filters in multiples of 12, not {self.filters}")
+        return self
+
+    @classmethod
+    def misplaced(cls, key: str, owners: str, name: str) -> str:
+        return super().misplaced(key, owners, name) + ", whose width is model.filters" * (key == "width")
+
+    def stride(self) -> int:
+        return self.stem_stride * (_SWIN_STRIDE if self.name == "swinunetr" else 2 ** (self.levels - 1))
+
+
+@cache
+def _with_decoder(encoder: type[EncoderSettings]) -> type[SegmenterSettings]:
+    return create_model(encoder.__name__, __base__=(encoder, SegmenterSettings))  # type: ignore[return-value]
+
+
+def segmenter_settings(given: Mapping[str, Any] | SegmenterSettings) -> SegmenterSettings:
+    """Checked by the class that its name calls for."""
+    if not isinstance(given, Mapping):
+        return given
+    name, names = ENCODERS.canonical(given.get("name") or NETWORKS[0]), [*NETWORKS, *ENCODERS.names()]
+    if name.lower() in NETWORKS:
+        return MonaiSettings.model_validate({**given, "name": name.lower()})
+    if ":" not in name and name not in names:
+        raise NeuroclError(f"Unknown model.name={name}. {nearest_choice(name, names)}")
+    return _with_decoder(encoder_kind(name)).model_validate({**given, "name": name})
+
+
+AnySegmenter = Annotated[
+    SerializeAsAny[SegmenterSettings], BeforeValidator(segmenter_settings), Field(default={}, validate_default=True)
+]

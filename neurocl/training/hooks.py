@@ -1,0 +1,65 @@
+"""The hooks of a run: the built-in ones, and those that `train.hooks` names."""
+
+import logging
+
+from neurocl.config.arguments import call_with
+from neurocl.config.durations import clock
+from neurocl.config.settings import Settings
+from neurocl.distributed.ranks import rank
+from neurocl.engine.hook import Hook
+from neurocl.engine.task import Task
+from neurocl.errors import NeuroclError
+from neurocl.hooks.console import Console
+from neurocl.hooks.health import Health
+from neurocl.hooks.pausing import Signals, StopFile, TimeBudget
+from neurocl.hooks.records import MetricsFile, StatusFile
+from neurocl.hooks.saving import Saving
+from neurocl.hooks.tensorboard import TensorBoard
+from neurocl.hooks.validation import Validation
+from neurocl.models.saved.loading import SavedModel
+from neurocl.optim.schedules import warmup_steps
+from neurocl.registry import HOOKS
+from neurocl.slurm.deadline import allocation_end
+from neurocl.system.process import start_time
+
+log = logging.getLogger(__name__)
+
+_BUILT_IN = (Console, Health, MetricsFile, Saving, Signals, StatusFile, StopFile, TensorBoard, TimeBudget, Validation)
+
+
+def own_hooks(settings: Settings) -> list[Hook]:
+    hooks, taken = [], {kind.__name__ for kind in _BUILT_IN}
+    for entry in settings.train.hooks:
+        hook = call_with(HOOKS.find(entry.name), entry.args, "train.hooks", {"run": settings.run.dir})
+        if not isinstance(hook, Hook):
+            raise NeuroclError(f"train.hooks: {entry.name} is not a subclass of neurocl.extend.Hook.")
+        if (name := type(hook).__name__) in taken:
+            raise NeuroclError(f"train.hooks: state is saved by class name, and another hook is called {name}.")
+        taken.add(name)
+        hooks.append(hook)
+    return hooks
+
+
+def build_hooks(task: Task, parameters: int, parent: SavedModel | None) -> list[Hook]:
+    settings: Settings = task.settings
+    # Built on every rank, so that a mistake stops them all. They run on the first, like all that write files.
+    hooks, own = [Signals(), Validation(settings, task.metrics)], own_hooks(settings)
+    if rank() != 0:
+        return hooks
+    run, budget, batch_size = settings.run.dir, settings.budget, settings.train.batch_size
+    ends = [allocation_end(), None if budget.time is None else start_time() + budget.time]
+    if deadline := min((end for end in ends if end is not None), default=None):
+        log.info("This job ends within %s of its start.", clock(max(deadline - start_time(), 0)))
+        # Weights and two moments, in float32.
+        hooks.append(TimeBudget(deadline, budget.margin, state_bytes=12 * parameters))
+    return [
+        *hooks,
+        StopFile(run),
+        Saving(run, settings.checkpoint),
+        MetricsFile(run),
+        StatusFile(run),
+        Health(warmup_steps(settings.optim, task.steps_per_epoch), task.collapse),
+        Console(batch_size),
+        TensorBoard(run, batch_size, parent.history if parent else ()),
+        *own,
+    ]
