@@ -31,7 +31,7 @@ def command(
     id_column: Annotated[str | None, _option(LABEL, "COLUMN", "The column that names the subject.")] = None,
     session_column: Annotated[str | None, _option(LABEL, "COLUMN", "The column that names the visit.")] = None,
     like: Annotated[Path | None, _option(VOXELS, "MODEL_OR_STORE", "Prepare the scans as its own were.")] = None,
-    spacing: Annotated[float | None, _option(VOXELS, "MM", "The voxel size. Default: 2.")] = None,
+    spacing: Annotated[float | None, _option(VOXELS, "MM", "The voxel size. Default: 2.0.")] = None,
     shape: Annotated[
         tuple[int, int, int] | None,
         _option(VOXELS, "X Y Z", "Default: 182x218x182 mm; with segmentations, each scan's own extent."),

@@ -114,7 +114,7 @@ def test_a_manifest_from_windows(tmp_path):
     [
         ("subject,age\na,3\n", "no `path` column"),
         ("path,age\na.nii,3\n", "no `subject` column"),
-        ("path,subject\n", "lists no usable scans"),
+        ("path,subject\n", "lists no usable scans. It has a header and no rows"),
         ("path,subject_id,patient_id\na.nii,1,1\nb.nii,2,1\n", "--id-column"),
         ("path,path_ct,subject\na.nii,b.nii,1\n", "both `path` and path_ct"),
         ("path,subject,split\na.nii,s1,train\nb.nii,s1,Test\n", r"Leakage.*s1 \(test and train\)"),

@@ -70,7 +70,12 @@ def test_rows_may_name_files(join):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("sub-01,30\nsub-02,50\n", "no header row"), ("id,visit,age\n01,bl,30\n", "No visit")]
+    ("text", "cause"),
+    [
+        ("sub-01,30\nsub-02,50\n", "no header row"),
+        ("id,visit,age\n01,bl,30\n", "No visit"),
+        ("id,age\n,30\n", "id has no values"),
+    ],
 )
 def test_tables_that_cannot_be_joined_name_the_cause(join, text, cause):
     with pytest.raises(NeuroclError, match=cause):

@@ -63,6 +63,12 @@ def test_one_channels_normalisation_goes_to_each_of_its_modality(like, said, met
     assert alike in said.text and f"channel: {store.preprocessing.crop_to}" in said.text
 
 
+def test_a_lone_channel_keeps_its_name_and_another_modality_is_pointed_out(like, said):
+    found = like(["path_ct"], normalisation=("zscore",)).preprocessing
+    assert (found.channels, found.normalisation) == (("ct",), ("zscore",))
+    assert "one MRI channel and the scans have none" in said.text
+
+
 def test_several_channels_come_by_name_in_the_models_order(like):
     fields = {"channels": ("t1", "t2"), "normalisation": ("zscore", "none")}
     store = like(["path_t2", "path_pd", "path_t1"], **fields)

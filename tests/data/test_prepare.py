@@ -261,6 +261,7 @@ def test_the_command(tmp_path, folder, out):
     assert "Stored 6 scans" in run(folder, "--out", out, "--spacing", "8", "--shape", "9", "10", "11").stdout
     assert open_store(out).voxels(0).shape == (1, 9, 10, 11)
     assert f"{folder}/s05.nii.gz\ts05" in run(folder, "--dry-run").stdout
+    assert "RAS at 8 mm, 9x10x11" in run(folder, "--dry-run", "--like", out).stdout
     failed = run(tmp_path / "scan", "--out", out)
     assert (failed.returncode, failed.stderr) == (1, f"error: {tmp_path}/scan does not exist. Did you mean scans?\n")
 

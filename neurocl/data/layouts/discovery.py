@@ -114,9 +114,8 @@ def list_scans(sources: Sequence[Path | str], options: Options) -> Cohort:
     for name, cohort in cohorts.items():
         scans = cohort.scans
         if scans.empty:
-            raise NeuroclError(
-                f"{name} lists no usable scans. {some((': '.join(x) for x in cohort.excluded), 3, '; ')}"
-            )
+            causes = some(map(": ".join, cohort.excluded), 3, "; ") or "It has a header and no rows."
+            raise NeuroclError(f"{name} lists no usable scans. {causes}")
         log.info("%s: %d scans of %d subjects, from %s", name, len(scans), scans["subject"].nunique(), cohort.inference)
         for path, subject, session in scans[["path", "subject", "session"]].head(2).to_numpy():
             shown = "/".join(Path(path).parts[-2:])

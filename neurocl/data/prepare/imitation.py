@@ -52,13 +52,15 @@ def with_channels(cohort: Cohort, wanted: tuple[str, ...]) -> Cohort:
 
 def adapted(cohort: Cohort, like: Preprocessing) -> tuple[Cohort, Preprocessing]:
     """Both with the same channels. Weights for one channel can start a model with several, so those are all kept."""
-    if len(like.channels) > 1 or len(cohort.channels) == 1:
+    if len(like.channels) > 1 or cohort.channels == ("image",):
         return with_channels(cohort, like.channels), like
     [name], [method] = like.channels, like.normalisation
     modality = "CT" if window_of(method) and name == "image" else modality_of(name)
-    if not (alike := [channel for channel in cohort.channels if modality_of(channel) == modality]):
-        log.warning("--like has one %s channel and the scans have none, so each keeps its default.", modality)
-    else:
+    alike = [channel for channel in cohort.channels if modality_of(channel) == modality]
+    if not alike:
+        alike = list(cohort.channels) if len(cohort.channels) == 1 else []
+        log.warning("--like has one %s channel and the scans have none. Check the normalisation below.", modality)
+    elif len(cohort.channels) > 1:
         log.info("--like has one channel; its %s applies to each %s channel: %s.", method, modality, ", ".join(alike))
     methods = [method if c in alike else default_normalisation(c, cohort.has("segmentation")) for c in cohort.channels]
     crop_to = like.crop_to and (name if name in alike else (alike or cohort.channels)[0])

@@ -13,7 +13,7 @@ import pandas as pd
 
 from neurocl.data.prepare import audit
 from neurocl.data.store import Store
-from neurocl.data.tables.columns import SPLITS
+from neurocl.data.tables.columns import SPLITS, holds_classes
 from neurocl.reporting.pages import write_page
 from neurocl.reporting.slices import thumbnail
 
@@ -49,7 +49,7 @@ def _cohort_rows(store: Store) -> list[tuple[str, list[str]]]:
         values, cells = store.label(column), store.scans[column]
         if values.isna().all():
             continue
-        if values.dtype == float and values.nunique() > 4 and column != "site":
+        if values.dtype == float and not holds_classes(values) and column != "site":
             rows.append((f"{column}, mean (SD)", [_mean_and_spread(values.iloc[g].dropna()) for g in groups]))
         elif values.nunique() <= 12 or column == "site":
             for value in sorted(cells[cells != ""].value_counts().index[:20]):

@@ -97,8 +97,9 @@ def _choose_id(
         }
     if not found:
         shown = (names or list(table.columns))[0]
+        ids = some(filter(None, table[shown]), 3) or "no values"
         raise NeuroclError(
-            f"No ID in {path} matches a scan. Its column {shown} has {some(table[shown], 3) or 'no rows'}; the "
+            f"No ID in {path} matches a scan. Its column {shown} has {ids}; the "
             f"subjects are {some(scans['subject'].unique(), 3)}. Name the column with --id-column, or use --pattern."
         )
     # A column of file names is the most exact, and the subject column beside it only repeats it.
