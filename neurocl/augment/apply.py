@@ -9,6 +9,8 @@ from neurocl.augment.backends import cpu, reference
 from neurocl.augment.draw import Draw
 from neurocl.augment.plan import Plan
 
+Shape = Sequence[int] | None
+
 
 @torch.no_grad()
 def augment_with_labels(
@@ -17,7 +19,7 @@ def augment_with_labels(
     draws: Sequence[Draw],
     spacing: float,
     keep_background: bool = False,
-    shape: Sequence[int] | None = None,
+    shape: Shape = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Float32 views of `volumes [B, C, X, Y, Z]`, and integer `labels [B, X, Y, Z]` warped with them.
 
@@ -33,10 +35,6 @@ def augment_with_labels(
 
 
 def augment(
-    volumes: Tensor,
-    draws: Sequence[Draw],
-    spacing: float,
-    keep_background: bool = False,
-    shape: Sequence[int] | None = None,
+    volumes: Tensor, draws: Sequence[Draw], spacing: float, keep_background: bool = False, shape: Shape = None
 ) -> Tensor:
     return augment_with_labels(volumes, None, draws, spacing, keep_background, shape)[0]

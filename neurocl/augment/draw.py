@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 from neurocl.augment.settings import AugmentSettings
 
@@ -47,13 +48,6 @@ def choose(settings: AugmentSettings, rng: np.random.Generator, turn: int = 0) -
     return {*chain[: settings.chain_length], *({"flip"} & set(chosen))}
 
 
-def _rotation(degrees: np.ndarray) -> np.ndarray:
-    (cx, cy, cz), (sx, sy, sz) = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
-    about_x = np.array([[1, 0, 0], [0, cx, -sx], [0, sx, cx]])
-    about_y = np.array([[cy, 0, sy], [0, 1, 0], [-sy, 0, cy]])
-    return about_x @ about_y @ np.array([[cz, -sz, 0], [sz, cz, 0], [0, 0, 1]])
-
-
 def _matrix(settings: AugmentSettings, names: set[str], rng: np.random.Generator, extent: np.ndarray) -> np.ndarray:
     linear, shift = np.eye(3), np.zeros(3)
     if "crop" in names:
@@ -61,7 +55,8 @@ def _matrix(settings: AugmentSettings, names: set[str], rng: np.random.Generator
         linear, shift = linear * side, rng.uniform(-0.5, 0.5, 3) * (1 - side) * extent
     if "affine" in names:
         affine = settings.affine
-        turn = _rotation(rng.uniform(-1, 1, 3) * affine.degrees) / (1 + rng.uniform(-1, 1, 3) * affine.scale)
+        rotation = Rotation.from_euler("XYZ", rng.uniform(-1, 1, 3) * affine.degrees, degrees=True)
+        turn = rotation.as_matrix() / (1 + rng.uniform(-1, 1, 3) * affine.scale)
         linear, shift = turn @ linear, turn @ shift + rng.uniform(-1, 1, 3) * affine.shift_mm
     if "flip" in names:
         linear = linear * (-1, 1, 1)
