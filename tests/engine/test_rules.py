@@ -28,6 +28,8 @@ from tests.runs import (
 
 # Two ranks get 5 and 4 views.
 PLAIN = {"train.batch_size": 9, "train.steps": 2, "optim.momentum": 0, "optim.lr": 0.01, "train.overflow_replays": 20}
+# fp16 rounds to 1e-3, and the updates of these runs differ from float32's by about as much.
+FP16_ERROR = 5e-3
 SEX = {"task.name": "supervised", "task.target": "sex"}
 MODELS = {
     "vit": SEX,
@@ -181,7 +183,7 @@ def test_ranks_replay_together(keys, two_ranks):
     first, second = two_ranks["scales"]
     replayed, start = final_tensors(two_ranks["overflowing"]["run.dir"]), initial_model(full).state_dict()
     assert first == second < 2**22
-    assert relative_error(replayed, final_tensors(full["run.dir"]), start) < 0.02
+    assert relative_error(replayed, final_tensors(full["run.dir"]), start) < FP16_ERROR
 
 
 @pytest.mark.parametrize(("model", "rule"), [("batch_norm", "plain"), ("vit", "sharpness"), ("vit", "penalty")])
@@ -193,7 +195,7 @@ def test_an_overflowing_batch_is_replayed_at_a_lower_scale(keys, model, rule):
     assert_bitwise_equal(replayed["run.dir"], direct["run.dir"])
     train(full)
     start = initial_model(full).state_dict()
-    assert relative_error(final_tensors(replayed["run.dir"]), final_tensors(full["run.dir"]), start) < 0.1
+    assert relative_error(final_tensors(replayed["run.dir"]), final_tensors(full["run.dir"]), start) < FP16_ERROR
 
 
 def test_replays_are_bounded(keys, caplog):

@@ -4,6 +4,8 @@ import math
 import shutil
 
 import pytest
+import torch
+from torch._dynamo.utils import counters
 
 from neurocl.training.run import train
 from tests.launching import on_ranks
@@ -83,9 +85,13 @@ def test_two_ranks(two_ranks, reference, recipe, backend, cached):
 @pytest.mark.parametrize(("precision", "backend"), HALF)
 def test_half_precision_follows_float32(two_ranks, reference, precision, backend):
     case = two_ranks[precision, backend]
-    error = update_error(case, reference("vit"))
-    assert 1e-5 < error < {"bf16": 0.1, "fp16": 0.02}[precision]
-    assert all(math.isfinite(line["loss"]) and "skipped" not in line for line in history(case["run.dir"])[:3])
+    # Three steps leave errors of 0.09 in bf16 and 0.0035 in fp16. The floors tell each from the next finer format.
+    least, most = {"bf16": (0.01, 0.1), "fp16": (1e-4, 0.01)}[precision]
+    assert least < update_error(case, reference("vit")) < most
+    rounding = torch.finfo({"bf16": torch.bfloat16, "fp16": torch.float16}[precision]).eps
+    for line, expected in zip(history(case["run.dir"])[:3], history(reference("vit"))[:3], strict=True):
+        assert "skipped" not in line
+        assert line["loss"] == pytest.approx(expected["loss"], rel=rounding)
 
 
 def test_clipping_bounds_the_update(keys, reference):
@@ -103,7 +109,9 @@ def test_caching_in_one_process(keys, reference, recipe):
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on a CPU")
 def test_compiling_changes_no_update(keys, reference):
+    graphs = counters["stats"]["unique_graphs"]
     train(case := keys("compiled", "vit", {"train.compile": True}))
+    assert counters["stats"]["unique_graphs"] > graphs
     assert_same_update(case, reference("vit"))
 
 

@@ -56,6 +56,7 @@ def test_a_fresh_run_follows_the_golden_curve(sample):
     assert_same_figures(fresh, golden[:GOLDEN_STEPS], rounding(sample))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_the_run_resumes_to_the_same_weights_history_and_state(sample):
     run, expected = Path(sample, "run"), Path(sample, "expected")

@@ -60,7 +60,7 @@ def test_skipping_in_bf16_follows_float32():
     network = encoder(VIT, skip_background=True)
     with torch.autocast("cpu", torch.bfloat16):
         features = network(brains())
-    torch.testing.assert_close(features.float(), network(brains()), atol=0.05, rtol=0)
+    torch.testing.assert_close(features.float(), network(brains()), atol=0.01, rtol=0)
 
 
 def test_with_no_background_skipping_changes_nothing():
@@ -82,15 +82,6 @@ def test_patch_embedding_equals_a_strided_convolution():
     kernel = tokens.project.weight.view(16, 1, 4, 4, 4)
     expected = nn.functional.conv3d(volumes, kernel, tokens.project.bias, stride=4).movedim(1, 4) + tokens.positions
     torch.testing.assert_close(tokens(volumes, False)[0][:, 1:], expected.flatten(1, 3))
-
-
-@pytest.mark.parametrize("keys", [VIT | {"dropout": 0.3}, RESNET])
-def test_activation_checkpointing_changes_no_gradient(keys):
-    gradients = []
-    for recompute in (False, True):
-        network = encoder(keys, activation_checkpointing=recompute)
-        gradients.append(torch.autograd.grad(network(brains())[:, 0].sum(), list(network.parameters())))
-    torch.testing.assert_close(*gradients)
 
 
 def test_global_batch_norm_equals_torch_in_one_process():

@@ -78,13 +78,24 @@ def test_groups_of_decay_and_muon():
     assert of["encoder.tokens.positions"] == of["encoder.norm.weight"] == of["head.0.bias"] == (0, False)
 
 
-@pytest.mark.parametrize("name", ["adam", "adamw", "sgd", "rmsprop", "muon"])
-def test_each_optimizer_descends(name):
-    model, volumes, losses = tiny_model(), torch.rand(2, 1, 8, 8, 8), []
-    optimizer = build_optimizer(model, OptimSettings(name=name, lr=1e-3))
-    for _ in range(5):
-        optimizer.zero_grad()
-        losses.append((model(volumes) - 1).square().sum())
-        losses[-1].backward()
-        optimizer.step()
-    assert losses[-1] < losses[0]
+@pytest.mark.parametrize(
+    ("name", "kind", "options"),
+    [
+        ("adam", torch.optim.Adam, {"betas": (0.8, 0.95)}),
+        ("adamw", torch.optim.AdamW, {"betas": (0.8, 0.95)}),
+        ("sgd", torch.optim.SGD, {"momentum": 0.8}),
+        ("rmsprop", torch.optim.RMSprop, {"momentum": 0.8}),
+        ("muon", Muon, {"betas": (0.8, 0.95)}),
+    ],
+)
+def test_each_name_gives_its_optimizer_with_the_recipes_values(name, kind, options):
+    settings = OptimSettings(name=name, lr=0.01, momentum=0.8, beta2=0.95, weight_decay=0.1)
+    ours, peer = tiny_model(), tiny_model()
+    optimizers = build_optimizer(ours, settings), kind(parameter_groups(peer, settings), 0.01, **options)
+    for _ in range(3):
+        for own, other in zip(ours.parameters(), peer.parameters(), strict=True):
+            own.grad = torch.randn_like(own)
+            other.grad = own.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours.state_dict(), peer.state_dict())
