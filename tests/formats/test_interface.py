@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -52,6 +53,11 @@ def test_the_traceback_is_shown_on_request(tmp_path, monkeypatch):
         main(["export", str(tmp_path / "absent"), "--out", str(tmp_path / "model")])
 
 
+def words(text):
+    """`[2.0, 0.5]` and `: 2 0.5.` both give 2 and 0.5."""
+    return [word.removesuffix(".0") for word in re.findall(r"\w+(?:\.\d+)?", str(text).lower())]
+
+
 def assert_takes_the_same_words(parameter, released, where):
     values = 0 if getattr(parameter, "is_flag", False) else parameter.nargs
     assert values == released["values"] or (released["values"], values) == (1, -1), where
@@ -60,7 +66,8 @@ def assert_takes_the_same_words(parameter, released, where):
     default = json.loads(json.dumps(parameter.default, default=str))
     if default is None and released["default"] is not None:
         # The command fills it in later, and its help says with what.
-        assert str(released["default"]).strip("[]") in parameter.help, where
+        stated = words(released["default"])
+        assert words(parameter.help.lower().partition("default")[2])[: len(stated)] == stated, where
     elif not released["required"]:
         assert default == released["default"], where
 
