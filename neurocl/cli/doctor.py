@@ -30,7 +30,7 @@ def command(context: typer.Context) -> None:
     from neurocl.training.doctor import disk, examine
 
     keys = read_arguments(context.args) if context.args else None
-    _report(examine())
+    _report(examine(cpu=keys is not None and str(keys.get("train.device")).lower() == "cpu"))
     if keys is None:
         return _report([disk(Path())])
 

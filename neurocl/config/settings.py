@@ -68,6 +68,7 @@ class TrainSettings(Section):
     epochs: PositiveInt | None = None
     batch_size: PositiveInt = 32
     chunk_size: PositiveInt | None = None
+    device: Literal["auto", "cpu"] = "auto"
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     zero: str | None = None
     compile: bool = False

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import psutil
+from rich.filesize import decimal
 
 from neurocl.slurm.client import ask
 from neurocl.system.cores import allowed_cores
 
 _PACKAGES = ("neurocl", "torch", "torchvision", "accelerate", "timm", "monai", "nibabel", "safetensors")
-_LITTLE_DISK = 1 << 30
+_LITTLE_DISK = 10**9
 
 
 class Finding(NamedTuple):
@@ -25,10 +26,6 @@ class Finding(NamedTuple):
     topic: str
     text: str
     level: Literal["ok", "warning", "problem"] = "ok"
-
-
-def size(count: float) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 
 def _import_error(module: str) -> str | None:
@@ -45,26 +42,39 @@ def _versions() -> Iterator[Finding]:
         try:
             found.append(f"{package} {version(package)}")
         except PackageNotFoundError:
-            yield Finding("versions", f"{package} is missing. Install neurocl again.", "problem")
+            if package == "neurocl":
+                found.append("neurocl from a checkout")
+            else:
+                yield Finding("versions", f"{package} is missing. Install neurocl again.", "problem")
     yield Finding("versions", ", ".join(found))
     if error := _import_error("torchvision"):
         yield Finding("versions", f"torchvision does not load ({error}). Install it together with torch.", "problem")
 
 
-def _devices() -> Iterator[Finding]:
-    yield Finding("cpu", f"{allowed_cores()} cores allowed, {size(psutil.virtual_memory().total)} of memory")
+def _devices(cpu: bool) -> Iterator[Finding]:
+    yield Finding("cpu", f"{allowed_cores()} cores allowed, {decimal(psutil.virtual_memory().total)} of memory")
     if error := _import_error("torch"):
         yield Finding("gpu", f"torch does not load ({error}). Install it again.", "problem")
         return
     import torch
 
+    from neurocl.system.gpus import unusable_gpus
+
+    if cpu:
+        yield Finding("gpu", "not examined, since the CPU was asked for")
+        return
+    if problem := unusable_gpus():
+        yield Finding("gpu", problem, "problem")
+        return
     if not torch.cuda.is_available():
         build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
         yield Finding("gpu", f"none that torch ({build}) can use; training here runs on the CPU", "warning")
         return
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
-        yield Finding(f"gpu {index}", f"{gpu.name}, {size(gpu.total_memory)}, {'bf16' if gpu.major >= 8 else 'fp16'}")
+        yield Finding(
+            f"gpu {index}", f"{gpu.name}, {decimal(gpu.total_memory)}, {'bf16' if gpu.major >= 8 else 'fp16'}"
+        )
 
 
 def _deepspeed() -> Finding:
@@ -88,17 +98,17 @@ def existing_folder(path: Path) -> Path:
     return next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.is_dir())
 
 
-def disk(path: Path, needed: float = _LITTLE_DISK) -> Finding:
+def disk(path: Path, needed: int = _LITTLE_DISK) -> Finding:
     folder = existing_folder(path)
     if not os.access(folder, os.W_OK):
         return Finding("disk", f"{folder} cannot be written to. Choose a run.dir elsewhere.", "warning")
     free = shutil.disk_usage(folder).free
-    text = f"{size(free)} free at {folder}, quotas aside"
-    return Finding("disk", text) if free >= needed else Finding("disk", f"{text}; allow {size(needed)}", "warning")
+    text = f"{decimal(free)} free at {folder}, quotas aside"
+    return Finding("disk", text) if free >= needed else Finding("disk", f"{text}; allow {decimal(needed)}", "warning")
 
 
-def examine() -> Iterator[Finding]:
+def examine(cpu: bool = False) -> Iterator[Finding]:
     yield from _versions()
-    yield from _devices()
+    yield from _devices(cpu)
     yield _deepspeed()
     yield _slurm()

@@ -36,6 +36,7 @@ FREE = (
     "train.steps",
     "train.epochs",
     "train.chunk_size",
+    "train.device",
     "train.precision",
     "train.zero",
     "train.compile",

@@ -10,11 +10,12 @@ from statistics import median
 from typing import Any
 
 import torch
+from rich.filesize import decimal
 
 from neurocl.config.durations import clock
 from neurocl.distributed.ranks import gather_lists, on_leaders, world_size
 from neurocl.engine.loop import Loop
-from neurocl.training.doctor import Finding, disk, existing_folder, size
+from neurocl.training.doctor import Finding, disk, existing_folder
 from neurocl.training.resolve import resolve_alone
 from neurocl.training.run import build_loop
 
@@ -38,10 +39,10 @@ def _speed(loop: Loop) -> Finding:
 
 def _memory(device: torch.device) -> Finding:
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    text = f"peak per rank: {size(max(gather_lists([host])))} on the host"
+    text = f"peak per rank: {decimal(max(gather_lists([host])))} on the host"
     if device.type == "cuda":
         peak = max(gather_lists([torch.cuda.max_memory_reserved(device)]))
-        text += f", {size(peak)} of {size(torch.cuda.get_device_properties(device).total_memory)} on the GPU"
+        text += f", {decimal(peak)} of {decimal(torch.cuda.get_device_properties(device).total_memory)} on the GPU"
     return Finding("memory", text)
 
 
@@ -53,7 +54,7 @@ def _saving(loop: Loop) -> list[Finding]:
     keeping, epochs = loop.task.settings.checkpoint, loop.progress.total_steps // loop.progress.steps_per_epoch
     # Beside the latest: the best, the one being written, and the milestones.
     count = keeping.keep + 2 + (epochs // keeping.milestone_epochs + 1 if keeping.milestone_epochs else 0)
-    text = f"{size(each)}, saved in {seconds:.2g} s; the run keeps up to {count}, or {size(count * each)}"
+    text = f"{decimal(each)}, saved in {seconds:.2g} s; the run keeps up to {count}, or {decimal(count * each)}"
     return [Finding("checkpoint", text), disk(loop.saver.run.parent, count * each)]
 
 

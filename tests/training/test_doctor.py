@@ -52,7 +52,7 @@ def test_a_trial_measures_the_checkpoint_and_leaves_the_run_alone(small_store, t
     findings = {finding.topic: finding.text for finding in try_recipe(keys)}
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
     real = sum(path.stat().st_size for path in tmp_path.glob("checkpoints/step-00000003/*"))
-    assert findings["checkpoint"].startswith(f"{real / 2**20:.1f} MiB")
+    assert float(re.match(r"(\S+) kB, saved", findings["checkpoint"])[1]) == pytest.approx(real / 1000, rel=0.02)
     seconds, views = map(float, re.match(r"(\S+) s a step \((\S+) views/s", findings["speed"]).groups())
     assert seconds * views == pytest.approx(10, rel=0.05)
 

@@ -44,6 +44,6 @@ def place(settings: Settings) -> Placement:
     zero = find_zero_config(settings)
     if zero is not None and find_spec("deepspeed") is None:
         raise NeuroclError("ZeRO needs DeepSpeed. Install neurocl with its `deepspeed` extra.")
-    device = join_ranks(zero is not None)
+    device = join_ranks(zero is not None, cpu=settings.train.device == "cpu")
     precision = choose_precision(settings.train.precision, device)
     return Placement(device, precision, None if zero is None else complete_zero_config(zero, settings, precision))

@@ -12,7 +12,11 @@ from accelerate import PartialState
 from accelerate.state import AcceleratorState
 
 from neurocl.errors import NeuroclError
-from neurocl.system.cores import allowed_cores
+from neurocl.system.cores import threads_per_rank
+from neurocl.system.gpus import unusable_gpus
+
+# How long a rank waits for the others, which may be staging a store, validating or saving.
+TIMEOUT = timedelta(hours=1)
 
 _TAKEN_OVER = ("MIXED_PRECISION", "USE_CPU", "USE_DEEPSPEED", "GRADIENT_", "CONFIG_DS_FIELDS", "DEEPSPEED_")
 _UNSUPPORTED = {
@@ -55,19 +59,26 @@ def _keep_freed_memory() -> None:
         mallopt(trim_threshold, 2**31 - 1)
 
 
-def join_ranks(zero: bool) -> torch.device:
-    """Start or reuse the process group, and return this rank's device."""
-    forced = launcher_options().get("USE_CPU", "").lower() in ("1", "true")
-    on_cpu = not torch.cuda.is_available() or forced
+def _share_cores(local_ranks: int) -> None:
+    launched = "MIXED_PRECISION" in launcher_options() or "TORCHELASTIC_RUN_ID" in os.environ
+    threads = threads_per_rank(local_ranks, launched)
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    torch.set_num_threads(threads)
+
+
+def join_ranks(zero: bool, cpu: bool = False) -> torch.device:
+    """Start or reuse the process group, and return this rank's device. With `cpu`, any GPUs are left alone."""
+    cpu = launcher_options().get("USE_CPU", "").lower() in ("1", "true") or cpu
+    if not cpu and (problem := unusable_gpus()):
+        raise NeuroclError(problem)
+    on_cpu = cpu or not torch.cuda.is_available()
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if not on_cpu and local_ranks > torch.cuda.device_count():
         raise NeuroclError(
             f"{local_ranks} ranks were launched on a node with {torch.cuda.device_count()} GPUs. "
             f"Add --num_processes {torch.cuda.device_count()} to `accelerate launch`."
         )
-    cores = max(allowed_cores() // local_ranks, 1)
-    asked = os.environ.setdefault("OMP_NUM_THREADS", str(cores))
-    torch.set_num_threads(min(int(asked), cores) if asked.isdigit() else cores)
+    _share_cores(local_ranks)
     if zero and "LOCAL_RANK" not in os.environ:
         _pose_as_one_rank()
     elif _posed and not zero:
@@ -79,7 +90,7 @@ def join_ranks(zero: bool) -> torch.device:
     # Accelerate's state is global; a second run in one process may have another backend.
     AcceleratorState._reset_state(reset_partial_state=True)
     # Without cpu=True, a GPU launch file on a machine with no GPU gives ranks that each believe they are alone.
-    state = PartialState(cpu=on_cpu, timeout=timedelta(hours=1))
+    state = PartialState(cpu=on_cpu, timeout=TIMEOUT)
     if state.num_processes != int(os.environ.get("WORLD_SIZE", "1")):
         raise NeuroclError(
             f"{os.environ['WORLD_SIZE']} ranks started, but {state.num_processes} joined. Use `accelerate launch`."
