@@ -19,6 +19,7 @@ from neurocl.engine.rules import Accumulate, restored, running_statistics
 from neurocl.engine.state import Saver
 from neurocl.errors import NeuroclError
 from neurocl.optim.schedules import learning_rate
+from neurocl.system.tf32 import tf32_layers
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +127,8 @@ class Loop:
 
     def _evaluate(self) -> Request:
         with self._timed("evaluation"), self.backend.whole_model() as model, torch.no_grad():
-            figures = self.task.evaluate(model, self.backend.device)
+            with tf32_layers(model, self.backend.device):
+                figures = self.task.evaluate(model, self.backend.device)
             pictures = self.task.pictures(model, self.backend.device) if rank() == 0 else {}
         self.progress.evaluation_due = False
         for hook in self.hooks:

@@ -1,12 +1,17 @@
-"""BatchNorm over the global batch, on any device. torch's SyncBatchNorm needs CUDA."""
+"""Normalisation layers, where torch's own do not serve."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from neurocl.distributed.gather import sum_with_grad
 
 
 class GlobalBatchNorm(nn.BatchNorm3d):
+    """BatchNorm over the global batch, on any device. torch's SyncBatchNorm needs CUDA."""
+
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return super().forward(x)
@@ -22,3 +27,81 @@ class GlobalBatchNorm(nn.BatchNorm3d):
             self.running_var.lerp_(variance * count / (count - 1).clamp(min=1), self.momentum)
         scale = self.weight * (variance + self.eps).rsqrt()
         return torch.addcmul(self.bias.view(-1, 1, 1, 1), centred, scale.view(-1, 1, 1, 1))
+
+
+def _statistics(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The float32 mean and reciprocal deviation of each group of `x [B, groups, channels, ...]`."""
+    variance, mean = torch.var_mean(x.float(), tuple(range(2, x.ndim)), correction=0, keepdim=True)
+    return mean, (variance + eps).rsqrt()
+
+
+def _by_group(per_channel: Tensor, x: Tensor) -> Tensor:
+    return per_channel.view(*x.shape[1:3], *[1] * (x.ndim - 3))
+
+
+class _NormaliseGroups(torch.autograd.Function):
+    """Computes in float32, but takes, keeps and returns `x [B, C, ...]` in its own type.
+
+    torch's general reductions spread one group over a whole GPU. Its GroupNorm kernel gives each group one block.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        ctx.groups, ctx.eps = (groups, -1), eps
+        grouped, result = x.unflatten(1, ctx.groups), torch.empty_like(x)
+        mean, rstd = _statistics(grouped, eps)
+        ctx.save_for_backward(x, weight, mean, rstd)
+        scale = _by_group(weight, grouped) * rstd
+        torch.addcmul(_by_group(bias, grouped) - mean * scale, grouped, scale, out=result.unflatten(1, ctx.groups))
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor, Tensor, None]:
+        x, weight, mean, rstd = ctx.saved_tensors
+        x, gradient = x.unflatten(1, ctx.groups), gradient.unflatten(1, ctx.groups)
+        if torch.is_grad_enabled():
+            # A second derivative must see how the statistics depend on x.
+            mean, rstd = _statistics(x, ctx.eps)
+        voxels, count = tuple(range(3, x.ndim)), x[0, 0].numel()
+        of_bias = gradient.sum(voxels, keepdim=True, dtype=torch.float32)
+        # The float32 zeros make the product float32, without a copy of either factor.
+        moment = torch.addcmul(torch.zeros_like(mean), gradient, x).sum(voxels, keepdim=True)
+        of_weight, scale = (moment - mean * of_bias) * rstd, _by_group(weight, x) * rstd
+        slope = (of_weight * scale).sum(2, keepdim=True) * rstd / -count
+        offset = (of_bias * scale).sum(2, keepdim=True) / -count - mean * slope
+        of_x = torch.addcmul(offset, x, slope).addcmul_(gradient, scale)
+        return of_x.flatten(1, 2), None, of_weight.sum(0).flatten(), of_bias.sum(0).flatten(), None
+
+
+def _normalise(x: Tensor, groups: int, layer: Any) -> Tensor:
+    if torch.is_autocast_enabled(x.device.type):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    if torch.compiler.is_compiling() or x.ndim == 2 or x.dtype == torch.float64:
+        # The compiler fuses the casts by itself, and features without voxels are too few to matter.
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        return functional.group_norm(wide, groups, layer.weight, layer.bias, layer.eps).to(x.dtype)
+    weight = x.new_ones(x.shape[1], dtype=torch.float32) if layer.weight is None else layer.weight
+    bias = torch.zeros_like(weight) if layer.bias is None else layer.bias
+    return _NormaliseGroups.apply(x, groups, weight, bias, layer.eps)
+
+
+class LeanGroupNorm(nn.GroupNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return _normalise(x, self.num_groups, self)
+
+
+class LeanInstanceNorm(nn.InstanceNorm3d):
+    def forward(self, x: Tensor) -> Tensor:
+        return _normalise(x, x.shape[1], self) if x.ndim == 5 else super().forward(x)
+
+
+def use_lean_norms(model: nn.Module) -> None:
+    """CUDA's autocast runs GroupNorm in float32, and keeps its input and all that follows it at twice the size.
+
+    The layers change class in place, so their parameters, names and hooks stay.
+    """
+    for layer in model.modules():
+        if type(layer) is nn.GroupNorm:
+            layer.__class__ = LeanGroupNorm
+        elif type(layer) is nn.InstanceNorm3d and not layer.track_running_stats:
+            layer.__class__ = LeanInstanceNorm

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from timm.models.vision_transformer import Block
+from torch.nn import functional
 
 from neurocl.models.encoders.packing import Packing
 from neurocl.models.encoders.vit.block import TokenBlock
@@ -25,3 +26,13 @@ def test_a_packed_block_equals_timms_with_filler_masked(attention, monkeypatch):
         torch.autograd.grad(found.square().sum(), list(ours.parameters())),
         torch.autograd.grad(expected.square().sum(), list(peer.parameters())),
     )
+
+
+def test_attention_meets_few_lengths_and_little_filler(monkeypatch):
+    met = []
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", lambda q, *_: met.append(q.shape[2]) or q)
+    lengths = range(600, 900)
+    for length in lengths:
+        Packing(torch.ones(1, length, dtype=torch.bool)).attend_together(torch.zeros(length, 3, 1, 1))
+    assert len(set(met)) == 6
+    assert all(length <= padded <= 1.125 * length for length, padded in zip(lengths, met, strict=True))

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from neurocl.engine.backend.launch import launcher_options
 from neurocl.errors import NeuroclError
+from neurocl.models.norms import use_lean_norms
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 GROWTH_INTERVAL = 2000
@@ -21,12 +22,15 @@ def choose_precision(asked: str, device: torch.device) -> str:
     if launched != "no" and asked not in ("auto", launched):
         raise NeuroclError(f"train.precision={asked} contradicts the launcher's mixed_precision={launched}. Drop one.")
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    precision = asked if asked != "auto" else launched if launched != "no" else "bf16" if has_bf16 else "fp32"
+    fastest = "fp32" if device.type != "cuda" else "bf16" if has_bf16 else "fp16"
+    precision = asked if asked != "auto" else launched if launched != "no" else fastest
     if precision == "bf16" and device.type == "cuda" and not has_bf16:
         raise NeuroclError(f"{torch.cuda.get_device_name(device)} has no bf16. Use train.precision=fp16.")
     if device.type == "cuda":
         # fp32 means fp32: by default cuDNN would round convolutions to TF32.
         torch.backends.cudnn.allow_tf32 = precision != "fp32"
+        # Some containers turn this on for everything, the loss included.
+        torch.backends.cuda.matmul.allow_tf32 = False
         torch.backends.cudnn.benchmark = True
     return precision
 
@@ -36,6 +40,8 @@ class Autocast(nn.Module):
 
     def __init__(self, model: nn.Module, device: torch.device, precision: str, compiled: bool) -> None:
         super().__init__()
+        if device.type == "cuda":
+            use_lean_norms(model)
         self.model: Any = torch.compile(model) if compiled else model
         self._device, self._dtype = device.type, DTYPES[precision]
 

@@ -2,20 +2,35 @@
 
 import copy
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import deepspeed
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin
 from deepspeed import utils as fragments
+from deepspeed.utils import groups
 from torch import Tensor, nn
 
 from neurocl.config.settings import Settings
 from neurocl.distributed.ranks import rank, world_size
 from neurocl.engine.backend.replicated import Backend, NamedTensors, state_on_device
+from neurocl.errors import NeuroclError
+
+# Earlier versions apply an update whose gradient is not finite, and some add ZeRO-2's chunks up wrongly.
+OLDEST_DEEPSPEED = (0, 19, 8)
+
+
+def _check_version() -> None:
+    if tuple(map(int, re.findall(r"\d+", deepspeed.__version__)[:3])) < OLDEST_DEEPSPEED:
+        raise NeuroclError(
+            f"DeepSpeed {deepspeed.__version__} would compute wrong updates. "
+            f"Install {'.'.join(map(str, OLDEST_DEEPSPEED))} or newer, or train without ZeRO."
+        )
 
 
 def _empty_copy(model: nn.Module) -> nn.Module:
@@ -24,11 +39,51 @@ def _empty_copy(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, blanks)
 
 
+class _Cast(NamedTuple):
+    """How to make again a sharded weight's half-precision copy, or a view of that."""
+
+    weight: Tensor
+    dtype: torch.dtype
+    geometry: tuple[Any, ...]
+
+
+def _keep_for_backward(tensor: Tensor) -> Tensor | _Cast:
+    if hasattr(tensor, "ds_id"):
+        return tensor
+    origin: Any = (tensor if tensor._base is None else tensor._base).grad_fn
+    if origin is not None and origin.name() == "ToCopyBackward0":
+        weight = getattr(origin.next_functions[0][0], "variable", None)
+        if weight is not None and hasattr(weight, "ds_id") and weight.device == tensor.device:
+            return _Cast(weight, tensor.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset()))
+    return tensor.detach()
+
+
+def _fetch_for_backward(kept: Tensor | _Cast) -> Tensor:
+    return kept.weight.detach().to(kept.dtype).as_strided(*kept.geometry) if isinstance(kept, _Cast) else kept
+
+
+@contextmanager
+def _casts_not_kept() -> Iterator[None]:
+    """Autocast's copies of the weights would outlive ZeRO-3's, in its cache and in the graph.
+
+    ZeRO-3 gathers a layer's weights again for its backward pass, so they are cast again then.
+    """
+    cached = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(_keep_for_backward, _fetch_for_backward):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(cached)
+
+
 class ZeroBackend(Backend):
     def __init__(
         self, model: nn.Module, settings: Settings, device: torch.device, precision: str, config: dict[str, Any]
     ) -> None:
+        _check_version()
         self._config, self._stage = config, config["zero_optimization"]["stage"]
+        self._recasts = self._stage == 3 and precision != "fp32"
         self._blank = _empty_copy(model) if self._stage == 3 else None
         super().__init__(model, settings, device, precision)
 
@@ -38,6 +93,8 @@ class ZeroBackend(Backend):
         warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
         # Otherwise the first start on a CPU compiles a shared-memory operator for minutes.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # DeepSpeed would make a group of its own, with torch's short default timeout.
+        groups._WORLD_GROUP = dist.group.WORLD
         plugin = DeepSpeedPlugin(hf_ds_config=self._config, zero3_init_flag=False)
         engine, _ = Accelerator(deepspeed_plugin=plugin).prepare(model, self.optimizer)
         self._sharded = engine.optimizer
@@ -49,6 +106,10 @@ class ZeroBackend(Backend):
         if self.scaler.enabled:
             self._sharded.override_loss_scale(self.scaler.scale)
         return nullcontext()
+
+    def forward(self, inputs: dict[str, Tensor]) -> Any:
+        with _casts_not_kept() if self._recasts else nullcontext():
+            return super().forward(inputs)
 
     def _backward(self, loss: Tensor) -> None:
         # Not accelerator.backward, which would also take the optimizer's step.
@@ -124,7 +185,9 @@ class ZeroBackend(Backend):
     def _link_state(self) -> None:
         """DeepSpeed ties the state to its parameters only once, when just the first parameter group has any."""
         if self._stage < 3:
-            self._sharded._relink_hp_params_optimizer_state()
+            self._sharded._hp_optimizer_states_linked = False
+            if any(self.optimizer.state.values()):
+                self._sharded._lazy_init_hp_params_optimizer_state()
 
     def close(self) -> None:
         self._wrapped.destroy()

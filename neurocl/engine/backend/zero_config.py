@@ -101,4 +101,6 @@ def complete_zero_config(config: dict[str, Any], settings: Settings, precision: 
         "gradient_accumulation_steps": 1,
         "gradient_clipping": settings.optim.clip_norm or 0.0,
         "zero_force_ds_cpu_optimizer": False,
+        # The timer would wait for the device twice a chunk.
+        "timers": config.get("timers", {"throughput": {"enabled": False}}),
     }
