@@ -4,12 +4,19 @@ from functools import cached_property
 
 from neurocl.data.prepare.pipeline import prepare
 from neurocl.registry import TASKS
+from neurocl.training.resolve import task_of
 from tests.runs import small_run
 from tests.segmented import write_cases
 from tests.tiny_sam import tiny_keys, write_tiny_sam
 
 TASK_NAMES = TASKS.names()
 DYNUNET = {"model.name": "dynunet", "model.filters": 8, "model.levels": 3, "task.patch": [16, 16, 16]}
+
+
+def without_noise(keys):
+    """A GPU draws other noise than a CPU, so runs that compare the two do without."""
+    known = task_of(keys).Settings.keys()
+    return keys | {key: 0 for key in known if key.endswith(".noise.probability")}
 
 
 class TinyRuns:
