@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# On a machine with GPUs: tests the CUDA paths, then runs the benchmark. Arguments go to the benchmark.
+# Proves a machine with GPUs, in the Python environment that is there: it installs nothing and needs no network.
+# That is $PYTHON, or else the project's .venv if no other environment is active, or else python3. See --help.
 set -euo pipefail
-cd "$(dirname "$0")/.."
-source scripts/setup.sh
-set_up dev
-python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: torch sees no GPU on this machine.")'
-pytest -m gpu
-python scripts/benchmarks/run.py --json benchmark.json "$@"
+root=$(cd "$(dirname "$0")/.." && pwd)
+python=python3
+[ -n "${VIRTUAL_ENV:-}${CONDA_PREFIX:-}" ] || [ ! -x "$root/.venv/bin/python" ] || python=$root/.venv/bin/python
+export PYTHONPATH=$root:$root/scripts:$root/scripts/benchmarks${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+exec "${PYTHON:-$python}" -m gpu_check "$@"

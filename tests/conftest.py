@@ -34,10 +34,11 @@ def small_store(tmp_path_factory):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    if marker := item.get_closest_marker("gpu"):
         import torch
 
-        if not torch.cuda.is_available():
+        rehearsed = marker.kwargs.get("rehearsable") and os.environ.get("NEUROCL_REHEARSE_GPU")
+        if not torch.cuda.is_available() and not rehearsed:
             pytest.skip("needs CUDA")
 
 

@@ -17,7 +17,9 @@ def environment(gpu=False, **changes):
     """For a child process: one thread, loopback only, and none of this process's rank variables."""
     inherited = ("ACCELERATE_", "MASTER_", "SLURM_", "RANK", "LOCAL_", "WORLD_SIZE", "DS_ACCELERATOR")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(inherited)}
-    fixed = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
+    # Some dependencies may be found only through PYTHONPATH.
+    folders = os.pathsep.join(filter(None, [str(ROOT), kept.get("PYTHONPATH")]))
+    fixed = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": folders}
     return kept | fixed | {"PATH": f"{BIN}:{kept['PATH']}"} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""}) | changes
 
 
@@ -31,7 +33,8 @@ def launcher(config="cpu2", *options, port=None):
     """`accelerate launch` with a shipped launch file; add the script and its arguments."""
     file = ROOT / "accelerate_configs" / f"{config}.yaml"
     address = ["--main_process_ip", "127.0.0.1", "--main_process_port", port or free_port()]
-    return [str(word) for word in (BIN / "accelerate", "launch", "--config_file", file, *address, *options)]
+    launch = [sys.executable, "-m", "accelerate.commands.launch"]
+    return [str(word) for word in (*launch, "--config_file", file, *address, *options)]
 
 
 def on_ranks(function, *arguments, config="cpu2", ranks=2, nodes=1, gpu=False, timeout=900):

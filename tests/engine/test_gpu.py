@@ -6,14 +6,19 @@ import torch
 from tests.launching import on_ranks
 from tests.runs import RESNET, VIT, small_run, train_each, update_error
 
-pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+pytestmark = [pytest.mark.gpu(rehearsable=True), pytest.mark.slow]
 
 MODELS = {"vit": VIT | {"model.skip_background": True}, "resnet": RESNET}
 ADAM = {"optim.name": "adamw", "optim.lr": 1e-3}
 BACKENDS = (None, "zero1", "zero2", "zero3", "zero3_offload")
 # CUDA's kernels differ with the batch size and add in no fixed order, so fp32 is looser here than on a CPU.
 TOLERANCES = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.3}
+if torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False):
+    del TOLERANCES["bf16"]
 CASES = [(model, backend, precision) for model in MODELS for backend in BACKENDS for precision in TOLERANCES]
+if not torch.cuda.is_available():
+    # For the rehearsal: on maps of a voxel or two, a CPU's half-precision convolutions sometimes give NaN.
+    CASES = [case for case in CASES if case[0] == "vit" or case[2] == "fp32"]
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +36,7 @@ def launched(small_store, tmp_path_factory):
     for step, backend in enumerate(("zero2", "zero3", None), 1):
         cases["moved", step] = keys("moved", "vit", ADAM, {"train.zero": backend, "pause_at": step})
     assert on_ranks(train_each, alone, config="1gpu", ranks=1, gpu=True) == [{}]
-    ranks = min(torch.cuda.device_count(), 2)
+    ranks = min(torch.cuda.device_count(), 2) or 2
     assert not any(on_ranks(train_each, cases, config="4gpu" if ranks > 1 else "1gpu", ranks=ranks, gpu=True))
     return alone | cases
 

@@ -1,0 +1,101 @@
+"""A stage's own process: what it is given, and how it reports."""
+
+import json
+import logging
+import math
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gpu_check.stages import STAGES
+from neurocl.data.prepare.pipeline import prepare
+from neurocl.data.synthetic import write_cohort
+from neurocl.distributed.ranks import on_leaders, world_size
+from neurocl.engine.backend.launch import join_ranks, leave_ranks
+from neurocl.errors import NeuroclError
+
+
+@dataclass
+class Check:
+    stage: str
+    rehearsal: bool
+    ranks: int
+    scratch: Path
+    scans: str | None
+
+    @property
+    def folder(self) -> Path:
+        return self.scratch / self.stage
+
+    @property
+    def half_precisions(self) -> list[str]:
+        """The one that `auto` takes on this GPU comes first."""
+        return ["bf16", "fp16"] if self.rehearsal or torch.cuda.get_device_capability()[0] >= 8 else ["fp16"]
+
+    def report(self, name: str, verdict: str = "measured", **figures: Any) -> None:
+        """Written at once, so that a stage that crashes or runs out of time keeps its earlier rows."""
+        # JSON has no NaN.
+        odd = {key: str(v) for key, v in figures.items() if isinstance(v, float) and not math.isfinite(v)}
+        if os.environ.get("RANK", "0") == "0":
+            with (self.scratch / f"{self.stage}.jsonl").open("a") as rows:
+                print(json.dumps({"name": name, "verdict": verdict, **figures, **odd}), file=rows)
+
+    def judge(self, name: str, passed: bool, **figures: Any) -> None:
+        self.report(name, "passed" if passed else "FAILED", **figures)
+
+    @contextmanager
+    def attempt(self, name: str) -> Iterator[None]:
+        """A failure becomes a row, and the stage goes on, unless other ranks would wait for this one."""
+        try:
+            yield
+        except Exception as error:
+            self.report(name, "FAILED", error=f"{type(error).__name__}: {error}".splitlines()[0])
+            if world_size() > 1:
+                raise
+            traceback.print_exc()
+
+    def store(self, name: str, spacing: float, shape: tuple[int, int, int], subjects: int, real: bool = False) -> Path:
+        """Made once for all stages, from a synthetic cohort or, if `real`, from any --scans."""
+
+        def make() -> Path:
+            if not (path := self.scratch / name).exists():
+                source = self.scans if real else None
+                source = source or write_cohort(path.with_suffix(".scans"), subjects=subjects, spacing=max(spacing, 4))
+                prepare([source], path.with_suffix(".new"), spacing=spacing, shape=shape).path.rename(path)
+            return path
+
+        return on_leaders(make)
+
+    def tiny_store(self) -> Path:
+        return self.store("tiny", 12.0, (16, 20, 16), subjects=30)
+
+
+def _join(check: Check) -> None:
+    if join_ranks(zero=False, cpu=check.rehearsal).type == "cpu" and not check.rehearsal:
+        raise NeuroclError("This machine has no GPU. To try the script itself, add --rehearse.")
+
+
+def main() -> None:
+    given = json.loads(sys.argv[1])
+    check = Check(**given | {"scratch": Path(given["scratch"])})
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("neurocl").setLevel(logging.INFO)
+    module, function = STAGES[check.stage].function.split(".")
+    with check.attempt("stage"):
+        # The machine's description matters most where its GPUs do not work.
+        if check.stage != "machine":
+            _join(check)
+        getattr(import_module(f"gpu_check.{module}"), function)(check)
+    leave_ranks()
+
+
+if __name__ == "__main__":
+    main()

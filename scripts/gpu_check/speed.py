@@ -1,0 +1,176 @@
+"""Throughput of the shipped recipes through the real loop, with its hooks."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import peer
+import torch
+from timing import peak_bytes, seconds
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
+from workloads import Workload
+
+from gpu_check.check import Check
+from neurocl.config.recipe import read_arguments
+from neurocl.distributed.ranks import gather_lists, world_size
+from neurocl.engine.backend.precision import DTYPES
+from neurocl.engine.loop import Loop
+from neurocl.models.norms import use_lean_norms
+from neurocl.system.cores import allowed_cores
+from neurocl.training.run import build_loop
+
+SHAPES = {2.0: (91, 109, 91), 1.0: (182, 218, 182)}
+SUBJECTS = 4
+WARM_UP, TIMED_SECONDS = 5, 15
+_TOY_MODELS = {"pretrain-vit-b": {"model.width": 32, "model.depth": 1}, "pretrain-resnet18": {"model.width": 2}}
+
+
+def _store(check: Check, spacing: float) -> Path:
+    if check.rehearsal:
+        return check.store("timed-toy", 8.0, (32, 32, 32), SUBJECTS, real=True)
+    return check.store(f"timed-{spacing:g}mm", spacing, SHAPES[spacing], SUBJECTS, real=True)
+
+
+def _precision(check: Check) -> str:
+    return "fp32" if check.rehearsal else check.half_precisions[0]
+
+
+def _steps_to_time(check: Check, step: Callable[[], object], warm_up: int = WARM_UP) -> int:
+    """Warms up, and returns a count that is the same on every rank."""
+    for _ in range(1 if check.rehearsal else warm_up):
+        step()
+    one = max(gather_lists([seconds(step)]))
+    return 2 if check.rehearsal else min(max(round(TIMED_SECONDS / one), 2 * warm_up), 300)
+
+
+def _seconds_each(step: Callable[[], object], count: int) -> float:
+    return seconds(lambda: [step() for _ in range(count)]) / count
+
+
+@contextmanager
+def _started(keys: dict[str, Any]) -> Iterator[Loop]:
+    with ExitStack() as stack:
+        loop = build_loop(keys, stack)
+        stack.callback(loop.rule.feed.close)
+        for hook in loop.hooks:
+            hook.start(loop.progress)
+        yield loop
+
+
+def _matrix_peak(check: Check, device: torch.device) -> float:
+    """Operations per second on large random matrices."""
+    side = 256 if check.rehearsal else 8192
+    matrix = torch.randn(side, side, device=device, dtype=DTYPES[_precision(check)])
+    return 2 * side**3 / min(_seconds_each(lambda: matrix @ matrix, 10) for _ in range(3))
+
+
+def _operations_per_view(loop: Loop) -> float:
+    """Those of the products and convolutions of a forward and a backward pass, counted on a fresh model."""
+    model = loop.task.build_model().to(loop.backend.device)
+    view = {name: tensor[:1] for name, tensor in loop.rule.last_batch.inputs.items()}
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        tree_leaves(model(**view))[0].sum().backward()
+    return counter.get_total_flops()
+
+
+def _measure(check: Check, recipe: str, spacing: float, views: int) -> dict[str, Any]:
+    keys = read_arguments([recipe]) | (_TOY_MODELS[recipe] if check.rehearsal else {})
+    keys |= {"data.store": _store(check, spacing), "run.dir": check.folder / str(views), "train.epochs": 10_000}
+    keys |= {"train.batch_size": views, "train.precision": _precision(check), "task.train_fraction": 1}
+    keys |= {"sampler.scans_as_subjects": True, "sampler.views_per_subject": views // SUBJECTS}
+    with _started(keys) as loop:
+        count, waits, skips = _steps_to_time(check, loop.step), [], []
+        if not check.rehearsal:
+            # cuDNN's search for kernels borrows much more memory than a step needs.
+            torch.cuda.reset_peak_memory_stats()
+
+        def step() -> None:
+            loop.step()
+            waits.append(loop.progress.seconds["data_wait"])
+            skips.append(loop.progress.skipped_in_a_row > 0)
+
+        each, memory = _seconds_each(step, count), peak_bytes()
+        achieved, peak = _operations_per_view(loop) * views / each, _matrix_peak(check, loop.backend.device)
+    return {
+        "views_per_second": views / each,
+        "share_of_matrix_peak": achieved / (peak * world_size()),
+        "share_waiting_for_data": sum(waits) / (each * count),
+        "peak_memory_gb": memory / 1e9,
+        "matrix_peak_tflops": peak / 1e12,
+        "batch": views,
+        "ranks": world_size(),
+        "threads": torch.get_num_threads(),
+        "steps": count,
+        "skipped_steps": sum(skips),
+        "precision": _precision(check),
+        "scans": "given" if check.scans else "synthetic",
+    }
+
+
+def _recipe(check: Check, recipe: str, spacing: float, views_per_gpu: int) -> None:
+    """On one GPU, the batch is halved until it fits."""
+    views = (2 * SUBJECTS if check.rehearsal else views_per_gpu) * world_size()
+    while True:
+        try:
+            figures = _measure(check, recipe, spacing, views)
+            return check.report(recipe, "FAILED" if figures["skipped_steps"] else "measured", **figures)
+        except torch.OutOfMemoryError:
+            if views <= 2 * SUBJECTS or world_size() > 1:
+                raise
+        views //= 2
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+vit_2mm = partial(_recipe, recipe="pretrain-vit-b", spacing=2.0, views_per_gpu=128)
+vit_1mm = partial(_recipe, recipe="pretrain-vit-b", spacing=1.0, views_per_gpu=16)
+resnet = partial(_recipe, recipe="pretrain-resnet18", spacing=2.0, views_per_gpu=64)
+
+
+def scaling(check: Check) -> None:
+    if check.ranks == 1:
+        return check.report("pretrain-vit-b", "skipped", reason="needs two GPUs")
+    vit_2mm(check)
+
+
+def against_monai(check: Check) -> None:
+    # The peer has no loss scaling, so it cannot run in fp16.
+    store, precision = _store(check, 2.0), _precision(check).replace("fp16", "fp32")
+    for model in ("vit-small", "resnet18"):
+        with check.attempt(model):
+            toy = {"width": 2} if check.rehearsal and model == "resnet18" else {}
+            work = Workload(store.name, model, *((2, 2) if check.rehearsal else (SUBJECTS, 4)), **toy)
+            with _started(work.keys(store.parent, f"peer-{model}", precision)) as loop:
+                ours = work.views / _seconds_each(loop.step, _steps_to_time(check, loop.step))
+            # Each of the peer's workers loads two batches ahead, and those must be used up first.
+            step = peer.monai_step(work, store.parent, precision)
+            theirs = work.views / _seconds_each(step, _steps_to_time(check, step, 2 * allowed_cores() + WARM_UP))
+            del step
+            rates = {"views_per_second": ours, "peer_views_per_second": theirs, "ratio": ours / theirs}
+            check.report(model, **rates, batch=work.views, precision=precision)
+
+
+def group_norm(check: Check) -> None:
+    """Forward and backward, on the first maps of `segment-petct` and of `pretrain-resnet18`."""
+    device, dtype = "cpu" if check.rehearsal else "cuda", DTYPES[check.half_precisions[0]]
+
+    def milliseconds(layer: nn.Module, x: torch.Tensor) -> float:
+        def step() -> None:
+            with torch.autocast(device, dtype):
+                y = layer(x)
+            torch.autograd.grad(y.to(dtype), [x, *layer.parameters()], x.detach())
+
+        return 1000 * min(_seconds_each(step, 5) for _ in range(3))
+
+    for shape in ((1, 16, 192, 192, 192), (64, 64, 46, 55, 46)):
+        shape = (*shape[:2], 4, 4, 4) if check.rehearsal else shape
+        x, layer = torch.randn(shape, device=device, dtype=dtype, requires_grad=True), nn.GroupNorm(8, shape[1])
+        torchs = milliseconds(layer.to(device), x)
+        use_lean_norms(layer)
+        check.report("x".join(map(str, shape)), lean_ms=milliseconds(layer, x), torch_ms=torchs)
