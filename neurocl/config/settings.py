@@ -92,6 +92,7 @@ class OptimSettings(Section):
     schedule: Literal["constant", "step", "multistep", "cosine", "one_cycle", "plateau"] = "constant"
     warmup_steps: NonNegativeInt | None = None
     warmup_epochs: NonNegativeFloat | None = None
+    hold: BelowOne = 0.0
     min_lr: NonNegativeFloat = 1e-6
     decay_factor: Fraction = 0.75
     decay_every_epochs: PositiveInt = 10
@@ -102,6 +103,8 @@ class OptimSettings(Section):
     def _check_schedule(self) -> Self:
         if (self.schedule == "multistep") != bool(self.decay_at_epochs):
             raise ValueError("optim.schedule=multistep and optim.decay_at_epochs, such as [30, 60], go together")
+        if self.hold and self.schedule != "cosine":
+            raise ValueError("optim.hold delays a cosine. Unset it, or use optim.schedule=cosine")
         return self
 
 

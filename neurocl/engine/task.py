@@ -72,6 +72,10 @@ class Task(ABC):
     def __init__(self, settings: Any, store: Store) -> None:
         self.settings, self.store, self.channels = settings, store, len(store.preprocessing.channels)
 
+    @property
+    def total_steps(self) -> int:
+        return self.settings.train.steps or self.settings.train.epochs * self.steps_per_epoch
+
     @abstractmethod
     def build_model(self) -> nn.Module:
         """Freshly initialised, on the CPU. torch is seeded. Every trainable parameter must get a gradient."""

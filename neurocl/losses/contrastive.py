@@ -59,3 +59,11 @@ def y_aware(z: Tensor, y: Tensor, temperature: float = 0.1, sigma: float = 5.0, 
     distance = (y[anchors, None] - y).to(s.dtype) / sigma
     weights = (-distance.square() / 2).masked_fill(own, _LEFT_OUT).softmax(1)
     return -(weights * s.masked_fill(own, _LEFT_OUT).log_softmax(1)).sum() / len(z)
+
+
+def mutual_top1(features: Tensor) -> float:
+    """Of pairs in consecutive rows: how often a first view finds its own among the seconds, and the reverse."""
+    cosines = unit(features[::2]) @ unit(features[1::2]).T
+    return float(
+        (torch.cat([cosines.argmax(0), cosines.argmax(1)]) == torch.arange(len(cosines)).repeat(2)).float().mean()
+    )

@@ -36,3 +36,10 @@ def share_batch_norms(network: nn.Module) -> None:
         is_plain = type(module) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
         if is_plain and module.affine and module.track_running_stats and module.momentum is not None:
             module.__class__ = GlobalBatchNorm
+
+
+def hold_frozen_statistics(model: nn.Module) -> None:
+    """After `model.train()`: a BatchNorm whose weights are frozen keeps its running statistics too."""
+    for module in model.modules():
+        if isinstance(module, _BatchNorm) and module.affine and not module.weight.requires_grad:
+            module.eval()

@@ -16,7 +16,7 @@ def fold(volumes: Tensor, stride: int, quick_layout: bool = False) -> Tensor:
 
 
 def unfold(volumes: Tensor, stride: int) -> Tensor:
-    """The inverse of `fold`."""
-    batch, _, x, y, z = volumes.shape
-    cubes = volumes.unflatten(1, (-1, stride, stride, stride)).permute(0, 1, 5, 2, 6, 3, 7, 4)
+    """The inverse of `fold`. It also takes `[B, C, stride^3, x, y, z]`."""
+    batch, (x, y, z) = len(volumes), volumes.shape[-3:]
+    cubes = volumes.reshape(batch, -1, stride, stride, stride, x, y, z).permute(0, 1, 5, 2, 6, 3, 7, 4)
     return cubes.reshape(batch, -1, x * stride, y * stride, z * stride)

@@ -25,7 +25,7 @@ def learning_rate(optim: OptimSettings, done: int, total: int, steps_per_epoch: 
     position = (done - warmup) / max(total - warmup, 1)
     match optim.schedule:
         case "cosine":
-            return _half_cosine(optim.lr, floor, position)
+            return _half_cosine(optim.lr, floor, max(position - optim.hold, 0) / (1 - optim.hold))
         case "one_cycle" if position < _ONE_CYCLE_RISE:
             return _half_cosine(optim.lr * _ONE_CYCLE_START, optim.lr, position / _ONE_CYCLE_RISE)
         case "one_cycle":

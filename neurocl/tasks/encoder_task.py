@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from neurocl.augment.apply import augment
 from neurocl.augment.draw import Draw, draw_view
 from neurocl.augment.settings import AugmentSettings
 from neurocl.config.settings import Settings
+from neurocl.data.sampling.patches import cut
 from neurocl.data.sampling.sampler import Stream, random_for, shuffled_rows
 from neurocl.data.store import Store
 from neurocl.distributed.ranks import gather_lists, share
@@ -23,6 +24,9 @@ from neurocl.models.encoders.settings import AnyEncoder
 from neurocl.models.inference import read_volumes
 from neurocl.models.saved.card import NetworkCard
 
+_PICTURED = 4
+_MOST_VALIDATION_SCANS = 500
+
 
 class EncoderTaskSettings(Settings):
     model: AnyEncoder
@@ -32,7 +36,7 @@ class EncoderTaskSettings(Settings):
 class EncoderTask(Task):
     """As it stands, each epoch shows each training scan once, whole and augmented, as `inputs["volumes"]`."""
 
-    Settings: type[EncoderTaskSettings] = EncoderTaskSettings  # type: ignore[misc]
+    Settings: ClassVar[type[EncoderTaskSettings]] = EncoderTaskSettings
 
     def __init__(self, settings: Any, store: Store) -> None:
         super().__init__(settings, store)
@@ -80,13 +84,23 @@ class EncoderTask(Task):
     def augment(self, batch: Batch) -> Batch:
         return replace(batch, inputs={**batch.inputs, "volumes": self.views(batch.inputs["volumes"], batch.draws)})
 
+    def central(self, rows: Sequence[int], device: torch.device) -> Tensor:
+        """The middle `[B, C, *self.shape]` of each scan, in float32."""
+        scans = map(self.store.voxels, rows)
+        crops = [cut(voxels, np.array(voxels.shape[1:]) // 2, self.shape) for voxels in scans]
+        return torch.from_numpy(np.stack(crops)).to(device).float()
+
+    def pictured_rows(self) -> list[int]:
+        return [*self.store.rows("val").tolist(), *self.train_rows[:_PICTURED].tolist()][:_PICTURED]
+
     def validate(self, model: nn.Module, volumes: Tensor, row: int) -> dict[str, float]:
-        """Figures of one validation scan `[1, C, X, Y, Z]`. `evaluate` gives their means."""
+        """Figures of one validation scan `[1, C, *self.shape]`. `evaluate` gives their means."""
         return {}
 
     def evaluate(self, model: nn.Module, device: torch.device) -> dict[str, float]:
         rows = self.store.rows("val")
-        mine = [self.validate(model, self.store[row][None].to(device), row) for row in rows[share(len(rows))].tolist()]
+        rows = rows[:: math.ceil(len(rows) / _MOST_VALIDATION_SCANS) or 1]
+        mine = [self.validate(model, self.central([row], device), row) for row in rows[share(len(rows))].tolist()]
         scans = gather_lists(mine)
         return {name: float(np.mean([float(scan[name]) for scan in scans])) for name in (scans[0] if scans else ())}
 

@@ -74,11 +74,9 @@ def newest_whole_checkpoint(run: Path) -> Checkpoint | None:
 
 
 def starting_progress(task: Task, checkpoint: Checkpoint | None) -> Progress:
-    train = task.settings.train
-    total = train.steps or train.epochs * task.steps_per_epoch
     if checkpoint:
-        return replace(Progress(**checkpoint.state["progress"]), total_steps=total)
-    return Progress(total, task.steps_per_epoch, evaluation_due=task.settings.eval.at_start)
+        return replace(Progress(**checkpoint.state["progress"]), total_steps=task.total_steps)
+    return Progress(task.total_steps, task.steps_per_epoch, evaluation_due=task.settings.eval.at_start)
 
 
 def check_same_run(checkpoint: Checkpoint, settings: Settings) -> None:

@@ -11,7 +11,7 @@ from neurocl.data.sampling.patches import Patches, cut
 
 def patches_of(labels):
     store = SimpleNamespace(segmentation=lambda row: labels, voxels=lambda row: labels[None] * 2.0)
-    return Patches(store, (4, 4, 4), lesion_probability=2 / 3)
+    return Patches(store, lesion_probability=2 / 3, relabel=lambda labels: labels)
 
 
 def test_lesion_and_background_come_two_to_one_and_labels_equally():
@@ -30,6 +30,7 @@ def test_a_scan_without_lesions_gives_background_from_everywhere():
 def test_a_patch_is_centred_unless_it_would_leave_the_scan():
     array = np.arange(1000).reshape(10, 10, 10)
     np.testing.assert_array_equal(cut(array, (0, 5, 9), (4, 4, 4)), array[:4, 3:7, 6:])
+    np.testing.assert_array_equal(cut(array, (0, 5, 9), (4, 4, 4), margin=2), np.pad(array, 2)[:8, 3:11, 6:])
 
 
 def test_a_small_scan_is_padded_as_the_sliding_window_pads_it():

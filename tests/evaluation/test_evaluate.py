@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import torch
 
+from neurocl import export
 from neurocl.cli import main
 from neurocl.data.prepare.pipeline import prepare
 from neurocl.data.store import open_store
@@ -17,7 +18,7 @@ from neurocl.errors import NeuroclError
 from neurocl.evaluation.encoder.features import Extractor
 from neurocl.evaluation.encoder.judge import judge_encoder
 from neurocl.evaluation.encoder.summary import verdict
-from neurocl.models.saved.loading import export, open_model
+from neurocl.models.saved.loading import open_model
 from neurocl.tasks.contrastive.task import Contrastive
 from neurocl.training.run import train
 from tests.runs import initial_model, small_run
@@ -71,7 +72,7 @@ def test_an_export_catches_planted_leaks_and_markup_stays_text(run, small_store,
     planted[MARKUP], planted["constant"] = [MARKUP, "_other"] * 9, "same"
     planted[["path", "subject", MARKUP, "constant"]].assign(split="test").to_csv(tmp_path / "m.csv", index=False)
     store = prepare([tmp_path / "m.csv"], tmp_path / "store", spacing=12.0, shape=(16, 20, 16), workers=1)
-    export(open_model(run), tmp_path / "model")
+    export(run, tmp_path / "model")
 
     results = evaluate(tmp_path / "model", store.path, tmp_path / "out")
     assert [results["sample"][key] for key in ("subjects", "scans", "leaked", "joined_ids")] == [16, 16, 1, 1]

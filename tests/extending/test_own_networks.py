@@ -83,6 +83,7 @@ def test_a_strangers_model_imports_nothing_without_trust(entry, small_store, tmp
         ({"model.width": 3}, "applies to a resnet or a vit"),
         ({"model.dropout": 0.1}, "use model.args"),
         ({"optim.layer_decay": 0.5}, "has `layers`"),
+        ({"task.name": "masked"}, "needs an encoder with `build_decoder`"),
     ],
 )
 def test_what_an_own_network_cannot_do_is_named(changes, cause, small_store, tmp_path):

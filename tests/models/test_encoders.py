@@ -7,6 +7,7 @@ from torch import nn
 from neurocl.models.batch_norm import GlobalBatchNorm
 from neurocl.models.encoders.resnet.network import StemConvolution
 from neurocl.models.encoders.settings import encoder_settings
+from neurocl.models.encoders.vit.block import rotary_angles, rotate
 
 SHAPE = (19, 24, 17)
 VIT = {"name": "vit-tiny", "width": 16, "depth": 2, "patch_size": 4}
@@ -90,3 +91,17 @@ def test_global_batch_norm_equals_torch_in_one_process():
     peer.load_state_dict(copy.deepcopy(ours.state_dict()))
     torch.testing.assert_close(ours(x), peer(x))
     torch.testing.assert_close(ours.eval()(x), peer.eval()(x))
+
+
+@pytest.mark.parametrize("skip", [False, True])
+def test_rotary_positions_are_relative_on_each_axis(skip):
+    """The same patches anywhere in the volume attend alike, and in another arrangement they do not."""
+    network, tissue = encoder(VIT, positions="rotary", skip_background=skip, width=18), torch.rand(1, 1, 8, 8, 8)
+    block, qkv = network.blocks[0], torch.randn(1, 3, 1, 18).expand(27, -1, -1, -1)
+    turned = rotate(qkv, rotary_angles((3, 3, 3), 18, torch.device("cpu"))).view(3, 3, 3, 3, 18)
+    scores = torch.einsum("abcd,xyzd->abcxyz", turned[..., 0, :], turned[..., 1, :])
+    torch.testing.assert_close(scores[1:, 1:, 1:, 1:, 1:, 1:], scores[:2, :2, :2, :2, :2, :2])
+    assert len({round(scores[0, 0, 0][step].item(), 4) for step in ((0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1))}) == 4
+    torch.nn.init.normal_(block.attn.qkv.weight)
+    assert not torch.allclose(network(tissue), network(tissue.roll(4, 2)), atol=1e-4)
+    torch.testing.assert_close(network(tissue), network.encode_visible(tissue, torch.randperm(8)[None]).pooled)

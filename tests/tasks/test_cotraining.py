@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import neurocl
+from neurocl import export
 from neurocl.config.recipe import read_arguments
 from neurocl.errors import NeuroclError
 from neurocl.models.encoders.settings import encoder_settings
 from neurocl.models.heads.predictor import Predictor
-from neurocl.models.saved.loading import export, open_model
 from neurocl.tasks.cotraining.ensemble import Ensemble, member_settings
 from neurocl.tasks.cotraining.loss import disagreement
 from neurocl.training.run import train
@@ -66,7 +66,7 @@ def test_the_weight_of_disagreement_rises(keys, epoch, weight):
 def test_the_recipe_reports_members_and_predicts_with_their_mean_logits(small_store, tmp_path):
     words = f"data.store={small_store} run.dir={tmp_path / 'run'} task.target=sex train.steps=2 model.width=6"
     train(case := read_arguments(["cotrain", *words.split(), "optim.lr=0.1"]))
-    export(open_model(tmp_path / "run"), tmp_path / "model")
+    export(tmp_path / "run", tmp_path / "model")
     neurocl.predict(tmp_path / "model", small_store, tmp_path)
     table, task, model = pd.read_csv(tmp_path / "predictions.tsv", sep="\t"), build_task(case), initial_model(case)
     model.load_state_dict(final_tensors(tmp_path / "run"))

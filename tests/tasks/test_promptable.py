@@ -7,12 +7,13 @@ import pandas as pd
 import pytest
 import torch
 
+from neurocl import export
 from neurocl.cli.predict import command as predict
 from neurocl.config.recipe import read_arguments
 from neurocl.data.prepare.pipeline import prepare
 from neurocl.data.store import Store
 from neurocl.errors import NeuroclError
-from neurocl.models.saved.loading import export, open_model
+from neurocl.models.saved.loading import open_model
 from neurocl.tasks.promptable.labels import labelled_slices
 from neurocl.tasks.promptable.model import load_slide_sam
 from neurocl.training.resolve import resolve
@@ -183,7 +184,7 @@ def test_init_from_carries_over_to_another_image_size(keys, run):
 
 
 def test_an_export_rebuilds_the_model_of_its_run(folder, run, tmp_path):
-    export(open_model(run), tmp_path / "export")
+    export(run, tmp_path / "export")
     card = json.loads((tmp_path / "export" / "config.json").read_text())
     assert card["sam"]["sha256"] == bytes(runs.final_tensors(run)["base_digest"].tolist()).hex()
     from_export, from_run = (load_slide_sam(open_model(path)).state_dict() for path in (tmp_path / "export", run))

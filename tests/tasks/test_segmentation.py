@@ -8,6 +8,7 @@ import pytest
 import torch
 from monai.losses import DiceCELoss
 
+from neurocl import export
 from neurocl.cli.evaluate import command as evaluate
 from neurocl.cli.predict import command as predict
 from neurocl.config.recipe import read_arguments
@@ -15,10 +16,10 @@ from neurocl.data.prepare.pipeline import prepare
 from neurocl.data.store import Store
 from neurocl.errors import NeuroclError
 from neurocl.evaluation.segmentation.report import measure_case
-from neurocl.models.saved.loading import export, open_model
+from neurocl.models.saved.loading import open_model
 from neurocl.models.segmentation.inference import Ensemble
 from neurocl.tasks.segmentation.sides import sided_pairs
-from neurocl.tasks.segmentation.task import Segmentation, split_rows
+from neurocl.tasks.segmentation.task import Segmentation, labelled_splits
 from neurocl.training.resolve import resolve
 from neurocl.training.run import train
 from tests.launching import on_ranks
@@ -123,7 +124,12 @@ def test_mistaken_keys_are_refused(store, keys, message):
 
 def test_a_store_without_segmentations_is_refused(small_store):
     with pytest.raises(NeuroclError, match="`segmentation` column"):
-        split_rows(Store(small_store), None)
+        labelled_splits(Store(small_store), None)
+
+
+def split_rows(store, fold):
+    splits = labelled_splits(store, fold)
+    return splits.train, splits.val
 
 
 def test_folds_hold_each_subject_out_once_and_leave_the_test_split_alone(store):
@@ -152,7 +158,9 @@ def test_the_recipes_build(store, recipe):
 def test_a_perfect_prediction_has_the_measures_of_the_files(store):
     files = {role: nib.load(path).get_fdata() for role, path in store.source_paths(5).items()}
     suv = files["pet"][files["segmentation"] > 0]
-    found = measure_case(store, 5, np.stack([store.segmentation(5) == value for value in LABELS]), LABELS)
+    found = measure_case(
+        store, 5, np.stack([store.segmentation(5) == value for value in LABELS]), task_with(store).segmenter
+    )
     expected = {"suv_mean_true": suv.mean(), "suv_max_true": suv.max(), "tmtv_ml_true": suv.size * 0.015}
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-5)
     assert found["dice"] > 0.95 and found["lesions_detected"] == 2 and found["grid"] == "source"
@@ -161,14 +169,16 @@ def test_a_perfect_prediction_has_the_measures_of_the_files(store):
 def test_a_case_whose_files_are_gone_is_measured_in_the_store(store, caplog):
     moved = Store(store.path)
     moved.scans["segmentation"] += ".moved"
-    found = measure_case(moved, 5, np.stack([store.segmentation(5) == value for value in LABELS]), LABELS)
+    found = measure_case(
+        moved, 5, np.stack([store.segmentation(5) == value for value in LABELS]), task_with(store).segmenter
+    )
     assert (found["grid"], found["dice"]) == ("store", 1) and "file not found" in caplog.text
     assert found["tmtv_ml_true"] == pytest.approx(np.count_nonzero(store.segmentation(5)) * 0.008)
 
 
 @pytest.mark.slow
 def test_masks_from_raw_files_have_their_grid_and_the_dice_of_the_table(store, run, tmp_path):
-    export(open_model(run), tmp_path / "model")
+    export(run, tmp_path / "model")
     predict(tmp_path / "model", store.path.parent / "scans/cases.csv", tmp_path / "masks")
     evaluate(tmp_path / "model", store.path, tmp_path / "report")
     table = pd.read_csv(tmp_path / "report/cases.csv")
@@ -199,7 +209,7 @@ def test_an_ensemble_averages_models_that_agree_on_their_labels(store, run, tmp_
         for chosen in (members[:1], members[1:], members)
     )
     np.testing.assert_allclose(both, (first + second) / 2, atol=1e-6)
-    export(members[1], tmp_path / "other")
+    export(members[1].path, tmp_path / "other")
     card = json.loads((tmp_path / "other/config.json").read_text())
     card["segmenter"]["values"] = [0, 1, 2]
     (tmp_path / "other/config.json").write_text(json.dumps(card))

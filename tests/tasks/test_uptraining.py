@@ -9,11 +9,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from scipy import ndimage
 
+from neurocl import export
 from neurocl.config.recipe import read_arguments
 from neurocl.data.prepare.pipeline import prepare
 from neurocl.data.synthetic import write_cohort
 from neurocl.errors import NeuroclError
-from neurocl.models.saved.loading import export, open_model
+from neurocl.models.saved.loading import open_model
 from neurocl.storage.checkpoint import list_checkpoints
 from neurocl.training.run import build_loop, train
 from tests.runs import RESNET, VIT, assert_bitwise_equal, final_tensors, history, small_run, train_each
@@ -79,7 +80,7 @@ def test_weights_and_history_carry_over_and_the_rest_starts_fresh(first_runs, ke
 
 
 def test_a_resume_needs_the_first_model_no_more(first_runs, keys, tmp_path):
-    export(open_model(first_runs / "vit"), model := tmp_path / "model")
+    export(first_runs / "vit", model := tmp_path / "model")
     train(keys(model, {"run.dir": str(tmp_path / "unbroken")}))
     assert train_each({"paused": keys(model, {"pause_at": 1})}) == {}
     model.rename(tmp_path / "moved")
@@ -117,7 +118,7 @@ def test_the_first_run_cannot_be_written_over(first_runs, keys):
     ],
 )
 def test_weights_that_do_not_fit_are_never_loaded_in_part(first_runs, keys, tmp_path, change, message):
-    export(open_model(first_runs / "vit"), model := tmp_path / "model")
+    export(first_runs / "vit", model := tmp_path / "model")
     weights = {name: tensor.clone() for name, tensor in load_file(model / "model.safetensors").items()}
     change(weights)
     save_file(weights, model / "model.safetensors")

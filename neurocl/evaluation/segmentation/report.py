@@ -19,7 +19,7 @@ from neurocl.evaluation.segmentation.overlay import overlay
 from neurocl.evaluation.subjects import audit_subjects
 from neurocl.models.inference import best_device
 from neurocl.models.saved.loading import SavedModel
-from neurocl.models.segmentation.inference import Ensemble
+from neurocl.models.segmentation.inference import Ensemble, SegmenterCard
 from neurocl.reporting.pages import write_page
 from neurocl.storage.atomic import write_json, write_text
 from neurocl.system.progress import track
@@ -50,9 +50,9 @@ def _read_sources(store: Store, row: int, pet: str | None) -> tuple[np.ndarray, 
     return truth, resample(suv, grid, smooth=False)
 
 
-def measure_case(store: Store, row: int, probabilities: np.ndarray, values: list[int]) -> dict[str, Any]:
-    """The figures of `probabilities [K, X, Y, Z]` on the store's grid, whose classes have the label `values`."""
-    pet = pet_channel(store)
+def measure_case(store: Store, row: int, probabilities: np.ndarray, card: SegmenterCard) -> dict[str, Any]:
+    """The figures of `probabilities [K, X, Y, Z]` on the store's grid."""
+    pet, values = pet_channel(store), card.values
     try:
         truth, suv = _read_sources(store, row, pet)
         grid, affine, predicted = "source", store.source_grid(row)[1], native_labels(store, row, probabilities, values)
@@ -61,7 +61,8 @@ def measure_case(store: Store, row: int, probabilities: np.ndarray, values: list
         truth, grid, affine = store.segmentation(row), "store", store.affine(row)
         suv = store.voxels(row)[store.preprocessing.channels.index(pet)] if pet else None
         predicted = np.take(values, probabilities.argmax(0))
-    dice = dice_by_label(truth, predicted, sorted({*values, *store.label_values}))
+    truth = card.relabelled(truth)
+    dice = dice_by_label(truth, predicted, sorted({*values, *store.label_values} - card.relabelling.keys()))
     figures: dict[str, Any] = {"grid": grid, "dice": mean_of_defined(dice.values())}
     figures |= {f"dice_{value}": score for value, score in dice.items()}
     figures |= lesion_measures(truth > 0, predicted > 0, affine)
@@ -119,15 +120,17 @@ def report_segmentation(saved: SavedModel, store: Store, out: Path, include_seen
         raise NeuroclError(f"--out {out} is a store, which has a report.html of its own. Choose another folder.")
     cases, notes = _choose_cases(saved, store, include_seen)
     model, measured = Ensemble([saved], best_device()), []
-    if unknown := set(store.label_values) - set(model.card.values):
+    if unknown := set(store.label_values) - {*model.card.values, *model.card.relabelling}:
         notes.append(f"The model does not know the labels {sorted(unknown)}; they score 0 wherever they occur.")
     log.info("Segmenting %d cases.", len(cases))
     for row, name in track(cases["case"].items(), "case", len(cases)):
         probabilities = model.probabilities(store.voxels(row), name)
-        measured.append(measure_case(store, row, probabilities, model.card.values))
+        measured.append(measure_case(store, row, probabilities, model.card))
         predicted, path = np.take(model.card.values, probabilities.argmax(0)), out / "overlays" / f"{name}.png"
         path.parent.mkdir(parents=True, exist_ok=True)
-        overlay(store.voxels(row), store.preprocessing.channels, store.segmentation(row), predicted).save(path)
+        overlay(
+            store.voxels(row), store.preprocessing.channels, model.card.relabelled(store.segmentation(row)), predicted
+        ).save(path)
     cases = cases.join(pd.DataFrame(measured, cases.index))
     splits = dict(list(cases.groupby("split")))
     groups = {"all": cases} | splits

@@ -41,7 +41,7 @@ class Encoder(nn.Module):
         raise NotImplementedError
 
     def build_decoder(self, outputs: int) -> nn.Module:
-        """Called as `decoder(volumes, maps)` for `[B, outputs, X, Y, Z]`. Its `head` is a dropout and a convolution."""
+        """Called as `decoder(volumes, maps)` for `[B, outputs, X, Y, Z]`. Its `head` is a dropout and a layer."""
         raise NotImplementedError
 
     def layers(self) -> list[nn.Module]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from copy import deepcopy
 
 import torch
 from torch import Tensor, nn
@@ -59,3 +60,14 @@ def as_encoder(network: object, name: str, channels: int, shape: Sequence[int]) 
     encoder = network if isinstance(network, Encoder) else PlainEncoder(network)
     encoder.out_features = features.shape[1]
     return encoder
+
+
+@torch.no_grad()
+def check_shape(encoder: Encoder, channels: int, shape: Sequence[int], remedy: str) -> None:
+    """Refuse a network that works only at the size that it was built for."""
+    if not isinstance(encoder, PlainEncoder):
+        return
+    try:
+        _trial(deepcopy(encoder).eval(), type(encoder.network).__name__, torch.ones(1, channels, *shape))
+    except NeuroclError as error:
+        raise NeuroclError(f"{error}. {remedy}") from None

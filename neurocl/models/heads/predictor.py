@@ -6,8 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from neurocl.models.batch_norm import hold_frozen_statistics
 from neurocl.models.encoders.base import Encoder
 
 # The head sees features as long as this many unit values, so that one rate suits narrow and wide encoders.
@@ -22,7 +22,7 @@ class Predictor(nn.Module):
 
     def __init__(self, encoder: Encoder, outputs: int, frozen: bool = False) -> None:
         super().__init__()
-        self.encoder, self._frozen = encoder.requires_grad_(not frozen), frozen
+        self.encoder = encoder.requires_grad_(False) if frozen else encoder
         self.head = nn.Linear(encoder.out_features, outputs)
         # A head that starts near zero does not tear up pretrained features with its random errors.
         nn.init.normal_(self.head.weight, std=0.01)
@@ -32,9 +32,7 @@ class Predictor(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for module in self.encoder.modules():
-            if self._frozen and isinstance(module, _BatchNorm):
-                module.eval()
+        hold_frozen_statistics(self)
         return self
 
     def _features(self, volumes: Tensor) -> Tensor:

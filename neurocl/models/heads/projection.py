@@ -5,14 +5,17 @@ from torch import Tensor, nn
 from neurocl.models.encoders.base import Encoder
 
 
+def projection_head(width: int, size: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, size))
+
+
 class ProjectionModel(nn.Module):
     """Gives projections `[B, size]`. The losses scale them to unit length, in float32."""
 
     def __init__(self, encoder: Encoder, size: int) -> None:
         super().__init__()
         self.encoder = encoder
-        width = encoder.pooled_features
-        self.head = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, size))
+        self.head = projection_head(encoder.pooled_features, size)
 
     def forward(self, volumes: Tensor) -> Tensor:
         return self.project(self.encoder(volumes))

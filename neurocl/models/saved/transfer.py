@@ -24,12 +24,13 @@ def _for_more_channels(weights: Mapping[str, Tensor], module: nn.Module, channel
     return widened
 
 
-def take_part(model: nn.Module, part: str, saved: SavedModel, channels: int, except_for: str | None = None) -> set[str]:
+def take_part(
+    model: nn.Module, part: str, saved: SavedModel, channels: int, except_for: str | tuple[()] = ()
+) -> set[str]:
     """Load all of the submodule `part`, bar the weights under `except_for`, and return their names in the model."""
     module, prefix = model.get_submodule(part), f"{part}." if part else ""
-    left = {name for name in module.state_dict() if except_for and name.startswith(except_for)}
-    weights = {name: tensor for name, tensor in saved.weights(prefix).items() if name not in left}
-    weights = {name: tensor for name, tensor in weights.items() if not name.startswith("teacher.")}
+    left = {name for name in module.state_dict() if name.startswith(except_for)}
+    weights = {name: tensor for name, tensor in saved.weights(prefix).items() if not name.startswith(except_for)}
     if isinstance(module, Encoder):
         weights = module.fit_weights(weights)
     if len(saved.preprocessing.channels) == 1 < channels:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -29,6 +30,8 @@ class SegmenterCard(BaseModel):
     overlap: float
     mirror: bool
     swap_labels: tuple[tuple[int, int], ...]
+    # What merged and dropped label values became.
+    relabelling: dict[int, int] = {}
 
     def build(self) -> Segmenter:
         return Segmenter(self.settings, self.channels, len(self.values), self.patch)
@@ -38,22 +41,34 @@ class SegmenterCard(BaseModel):
         partners = dict(self.swap_labels) | {right: left for left, right in self.swap_labels}
         return [self.values.index(partners.get(value, value)) for value in self.values]
 
+    def relabelled(self, labels: np.ndarray) -> np.ndarray:
+        changed = labels
+        for value, becomes in self.relabelling.items():
+            changed = np.where(labels == value, becomes, changed)
+        return changed
+
+    def patch_probabilities(self, model: nn.Module, patches: Tensor) -> Tensor:
+        straight = model(patches).softmax(1)
+        if not self.mirror:
+            return straight
+        mirrored = model(patches.flip(2)).softmax(1).flip(2)
+        if self.swap_labels:
+            # Indexing with a list would make the host wait for the device.
+            mirrored = torch.stack([mirrored[:, index] for index in self.mirrored_classes()], dim=1)
+        return (straight + mirrored) / 2
+
     @torch.no_grad()
     def probabilities(self, model: nn.Module, voxels: np.ndarray | Tensor, device: torch.device) -> Tensor:
         """`[classes, X, Y, Z]` for `voxels [C, X, Y, Z]`; on the CPU if they would crowd the device."""
         from monai.inferers import sliding_window_inference
 
-        def predict(windows: Tensor) -> Tensor:
-            straight = model(windows).softmax(1)
-            if not self.mirror:
-                return straight
-            return (straight + model(windows.flip(2)).softmax(1).flip(2)[:, self.mirrored_classes()]) / 2
-
         home = device if len(self.values) * math.prod(voxels.shape[1:]) <= _MOST_SUMS_ON_DEVICE else torch.device("cpu")
         volume = (voxels if isinstance(voxels, Tensor) else torch.from_numpy(voxels.astype(np.float32)))[None].to(home)
         batch = min(max(_VOXELS_PER_BATCH // math.prod(self.patch), 1), 4)
         options = {"overlap": self.overlap, "mode": "gaussian", "sw_device": device, "device": home}
-        return sliding_window_inference(volume, self.patch, batch, predict, **options)[0]
+        return sliding_window_inference(volume, self.patch, batch, partial(self.patch_probabilities, model), **options)[
+            0
+        ]
 
 
 def segmenter_card(saved: SavedModel) -> SegmenterCard:
@@ -86,7 +101,7 @@ class Ensemble:
         self._members = []
         for saved in members:
             card, differences = segmenter_card(saved), saved.preprocessing.differences(first.preprocessing)
-            if card.values != self.card.values:
+            if (card.values, card.relabelling) != (self.card.values, self.card.relabelling):
                 differences.append(f"labels: {card.values} against {self.card.values}")
             if differences:
                 raise NeuroclError(f"{saved.path} cannot be averaged with {first.path}: {'; '.join(differences)}.")

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from neurocl.models.batch_norm import hold_frozen_statistics
 from neurocl.models.folding import fold, unfold
 from neurocl.models.segmentation.settings import NETWORKS, SegmenterSettings
 
@@ -76,6 +77,10 @@ class Segmenter(nn.Module):
         weights, biases = head.weight.unflatten(0, (classes, -1)), head.bias.view(classes, -1)
         weights.copy_(weights[:, :1].clone())
         biases.zero_()[0] = math.log(_BACKGROUND_ODDS * (classes - 1))
+
+    def train(self, mode: bool = True) -> Self:
+        hold_frozen_statistics(super().train(mode))
+        return self
 
     def forward(self, volumes: Tensor) -> Tensor:
         if self.name not in NETWORKS and self.encoder.can("build_decoder"):

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -65,7 +65,7 @@ class ContrastiveSettings(EncoderTaskSettings):
 
 
 class Contrastive(Contrasting):
-    Settings = ContrastiveSettings
+    Settings: ClassVar[type[EncoderTaskSettings]] = ContrastiveSettings
     coupled = True
 
     def __init__(self, settings: ContrastiveSettings, store: Store) -> None:

@@ -14,7 +14,7 @@ from neurocl.data.sampling.sampler import Stream, random_for
 from neurocl.distributed.ranks import gather_lists, on_leaders, share
 from neurocl.errors import NeuroclError
 from neurocl.evaluation.encoder.features import mild_views
-from neurocl.losses.contrastive import unit
+from neurocl.losses.contrastive import mutual_top1
 from neurocl.models.inference import read_volumes, run_on_scans
 from neurocl.tasks.encoder_task import EncoderTask
 
@@ -119,13 +119,10 @@ class FixedViews:
         targets = task.targets(self._rows, [slot // 2 for slot in range(len(self._rows))])
         batches = [slice(start, start + BATCH_VIEWS) for start in range(0, len(z), BATCH_VIEWS)]
         losses = [task.contrast(z[batch], {name: v[batch] for name, v in targets.items()}) for batch in batches]
-        # Retrieval is of the features that users get: each first view among all second views, and the reverse.
-        cosines, subjects = unit(features[::2]) @ unit(features[1::2]).T, torch.arange(len(z) // 2)
-        hits = torch.cat([cosines.argmax(0), cosines.argmax(1)]) == subjects.repeat(2)
         return {
             "val_loss": float(torch.stack(losses).mean()),
             "val_chance": task.chance(min(len(z), BATCH_VIEWS), 2),
-            "val_top1": float(hits.float().mean()),
-            "val_gallery": len(subjects),
+            "val_top1": mutual_top1(features),
+            "val_gallery": len(z) // 2,
             **(self._probe.evaluate(model.encoder, device) if self._probe else {}),
         }

@@ -9,7 +9,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from neurocl.models.encoders.base import Encoder
-from neurocl.models.folding import fold
+from neurocl.models.folding import fold, unfold
+from neurocl.models.patches import pad_evenly
 
 _DETAIL_WIDTH = 16
 
@@ -35,15 +36,20 @@ class _BasicBlock(nn.Module):
 
 
 class _Detail(nn.Module):
-    """From a folded network's features to the voxels, where the image joins again to place the edges."""
+    """Features for each voxel of a folded cube. The image joins again, to place the edges within it."""
 
     def __init__(self, channels: int, width: int, stride: int) -> None:
         super().__init__()
-        self.enlarge = nn.ConvTranspose3d(width, _DETAIL_WIDTH, stride, stride)
-        self.image = nn.Conv3d(channels, _DETAIL_WIDTH, 3, padding=1, bias=False)
+        self._stride = stride
+        self.features = nn.Linear(width, stride**3 * _DETAIL_WIDTH)
+        self.image = nn.Linear(channels * stride**3, stride**3 * _DETAIL_WIDTH, bias=False)
 
     def forward(self, x: Tensor, volumes: Tensor) -> Tensor:
-        return functional.leaky_relu(self.enlarge(x) + self.image(fold(volumes, 1, quick_layout=True)), inplace=True)
+        """From `[B, x, y, z, width]` to `[B, x, y, z, stride^3, _DETAIL_WIDTH]`."""
+        image = fold(volumes, self._stride).movedim(1, 4)
+        return functional.leaky_relu(self.features(x) + self.image(image), inplace=True).unflatten(
+            4, (-1, _DETAIL_WIDTH)
+        )
 
 
 class UNetDecoder(nn.Module):
@@ -52,9 +58,8 @@ class UNetDecoder(nn.Module):
         self.enlargements = nn.ModuleList(nn.ConvTranspose3d(coarse, fine, 2, 2) for fine, coarse in pairwise(widths))
         self.blocks = nn.ModuleList(nn.Sequential(*_activated(2 * width, width)) for width in widths[:-1])
         self.detail = _Detail(channels, widths[0], stride) if stride > 1 else None
-        self.head = nn.Sequential(
-            nn.Dropout3d(dropout), nn.Conv3d(_DETAIL_WIDTH if self.detail else widths[0], outputs, 1)
-        )
+        self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(_DETAIL_WIDTH if self.detail else widths[0], outputs))
+        self._stride = stride
 
     def layers(self) -> list[nn.Module]:
         return [*self.enlargements, *self.blocks]
@@ -63,11 +68,13 @@ class UNetDecoder(nn.Module):
         x = maps[-1]
         for level in reversed(range(len(self.blocks))):
             x = self.blocks[level](torch.cat([self.enlargements[level](x), maps[level]], dim=1))
-        return self.head(self.detail(x, volumes) if self.detail else x).contiguous()
+        x = x.movedim(1, 4)
+        x = self.head(self.detail(x, volumes) if self.detail else x[..., None, :])
+        return unfold(x.permute(0, 5, 4, 1, 2, 3), self._stride).contiguous()
 
 
 class ResidualEncoder(Encoder):
-    """Its features are the deepest map's mean. Volumes are padded at their far ends to whole strides."""
+    """Its features are the deepest map's mean. Volumes are padded evenly to whole strides."""
 
     def __init__(
         self,
@@ -99,8 +106,7 @@ class ResidualEncoder(Encoder):
         return UNetDecoder(self._channels, self.map_channels, self.map_strides[0], outputs, self.dropout.p)
 
     def feature_maps(self, volumes: Tensor) -> list[Tensor]:
-        gaps = [part for size in reversed(volumes.shape[2:]) for part in (0, -size % self.map_strides[-1])]
-        padded = functional.pad(volumes, gaps) if any(gaps) else volumes
+        padded = pad_evenly(volumes, self.map_strides[-1])
         x, maps = self.stem(fold(padded, self.map_strides[0], quick_layout=True)), []
         for stage in self.stages:
             x = checkpoint(stage, x, use_reentrant=False) if self.recompute and torch.is_grad_enabled() else stage(x)

@@ -22,7 +22,7 @@ def rotary_angles(grid: Sequence[int], head_width: int, device: torch.device) ->
     return (places[..., None] * frequencies).flatten(1)
 
 
-def _rotate(qkv: Tensor, angles: Tensor) -> Tensor:
+def rotate(qkv: Tensor, angles: Tensor) -> Tensor:
     """Turn the queries and keys of `[..., 3, heads, d]` by `angles [..., pairs]`."""
     pairs, angles = angles.shape[-1], angles[..., None, None, :]
     first, second, rest = qkv[..., :2, :, :].split([pairs, pairs, qkv.shape[-1] - 2 * pairs], dim=-1)
@@ -38,7 +38,7 @@ class TokenBlock(Block):
         """`x` is `[B, T, D]`, or `[N, D]` with a `packing`. `gates [B, 2]` scale each view's two branches."""
         qkv = self.attn.qkv(self.norm1(x)).unflatten(-1, (3, self.attn.num_heads, -1))
         if angles is not None:
-            qkv = _rotate(qkv, angles)
+            qkv = rotate(qkv, angles)
         if packing is None:
             attended = functional.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4)).transpose(1, 2)
         else:

@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from neurocl.models.encoders.base import Encoder, Tokens
 from neurocl.models.encoders.packing import Packing
 from neurocl.models.encoders.vit.block import TokenBlock, rotary_angles
-from neurocl.models.encoders.vit.tokens import Embedded, PatchTokens, patch_grid, resize_positions
+from neurocl.models.encoders.vit.tokens import Embedded, PatchTokens, resize_positions
+from neurocl.models.patches import patch_grid
 from neurocl.models.view_draws import uniform_for_views
 
 

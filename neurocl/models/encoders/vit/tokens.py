@@ -1,6 +1,5 @@
-"""Volumes as patches, and patches as tokens."""
+"""A token for each patch."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,18 +8,7 @@ from timm.layers import trunc_normal_
 from torch import Tensor, nn
 from torch.nn import functional
 
-
-def patch_grid(shape: Sequence[int], side: int) -> list[int]:
-    return [math.ceil(size / side) for size in shape]
-
-
-def to_patches(volumes: Tensor, side: int) -> Tensor:
-    """`[B, patches, C * side^3]`, of volumes that are padded evenly to whole patches."""
-    gaps = [-size % side for size in reversed(volumes.shape[2:])]
-    padded = functional.pad(volumes, [part for gap in gaps for part in (gap // 2, gap - gap // 2)])
-    x, y, z = patch_grid(volumes.shape[2:], side)
-    blocks = padded.reshape(len(volumes), -1, x, side, y, side, z, side)
-    return blocks.permute(0, 2, 4, 6, 1, 3, 5, 7).reshape(len(volumes), x * y * z, -1)
+from neurocl.models.patches import patch_grid, to_patches
 
 
 def has_tissue(patches: Tensor) -> Tensor:

@@ -1,0 +1,37 @@
+"""What the tasks share that train on whole scans or on random crops of them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+
+from neurocl.config.settings import TaskSettings
+from neurocl.data.sampling.patches import cut
+from neurocl.models.inference import read_volumes
+from neurocl.tasks.encoder_task import EncoderTask
+
+Shape = tuple[PositiveInt, PositiveInt, PositiveInt]
+
+
+class CropOptions(TaskSettings):
+    patch: Shape | None = None
+
+
+class CropTask(EncoderTask):
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.settings.task.patch or super().shape
+
+    def read_crop(self, row: int, shape: Sequence[int], rng: np.random.Generator) -> Tensor:
+        """A crop from anywhere in the scan, inside a margin from which a warp fills its corners."""
+        voxels = self.store.voxels(row)
+        starts = rng.integers(np.maximum(np.subtract(voxels.shape[1:], shape), 0) + 1)
+        return torch.from_numpy(cut(voxels, starts + np.array(shape) // 2, shape, margin=min(shape) // 4))
+
+    def read(self, rows: Sequence[int], generators: Sequence[np.random.Generator]) -> Tensor:
+        """What `views` turns into `[B, C, *self.shape]`."""
+        if self.settings.task.patch is None:
+            return read_volumes(self.store, rows)
+        return torch.stack([self.read_crop(row, self.shape, rng) for row, rng in zip(rows, generators, strict=True)])

@@ -1,0 +1,185 @@
+"""Self-distillation: from local and partly hidden views, a student predicts what its teacher makes of global ones."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from torch import Tensor, nn
+
+from neurocl.augment.draw import Draw, draw_view
+from neurocl.config.settings import BelowOne, Probability
+from neurocl.data.sampling.sampler import Stream, random_for
+from neurocl.data.store import Store
+from neurocl.distributed.gather import sum_with_grad
+from neurocl.distributed.ranks import gather_lists, share
+from neurocl.engine.task import Batch, Loss
+from neurocl.errors import NeuroclError
+from neurocl.evaluation.encoder.features import mild_views
+from neurocl.losses.contrastive import mutual_top1
+from neurocl.models.encoders.own import check_shape
+from neurocl.models.patches import patch_grid
+from neurocl.models.saved.loading import SavedModel
+from neurocl.models.saved.transfer import take_part
+from neurocl.tasks.cropping import CropOptions, CropTask, Shape
+from neurocl.tasks.distillation.loss import across_views, within_tokens
+from neurocl.tasks.distillation.model import Distiller, Student
+from neurocl.tasks.encoder_task import EncoderTaskSettings
+
+# The teacher's temperature rises over this share of the run.
+_WARMING = 0.3
+_MOST_VALIDATION_SUBJECTS = 250
+
+
+class DistillationOptions(CropOptions):
+    local_views: NonNegativeInt = 4
+    local_patch: Shape | None = None
+    other_scan_probability: Probability = 0.5
+    prototypes: Annotated[int, Field(ge=2)] = 4096
+    mask_ratio: Annotated[float, Field(gt=0, lt=1)] = 0.3
+    token_weight: NonNegativeFloat = 1.0
+    temperature: PositiveFloat = 0.1
+    teacher_temperature: tuple[PositiveFloat, PositiveFloat] = (0.04, 0.07)
+    teacher_momentum: BelowOne = 0.992
+    centre_momentum: BelowOne = 0.9
+
+
+class DistillationSettings(EncoderTaskSettings):
+    task: DistillationOptions = DistillationOptions()
+
+
+class Distillation(CropTask):
+    """A slot is one sample: two global views, and the local ones."""
+
+    Settings = DistillationSettings
+    uses_labels = False
+    training_only = ("student.",)
+
+    def __init__(self, settings: DistillationSettings, store: Store) -> None:
+        super().__init__(settings, store)
+        self.metrics, self.averaged = {"val_top1": "max"}, {"encoder": "student.encoder", "head": "student.head"}
+        self._local_shape = settings.task.local_patch or tuple(math.ceil(side / 2) for side in self.shape)
+        subjects = store.scans["subject"].iloc[self.train_rows]
+        self._rows_of = subjects.groupby(subjects).groups
+        # The step at hand, and its sums of the teacher's centred cosines with their counts: `[2, K + 1]`.
+        self._tally: tuple[int, Tensor | float] = (-1, 0)
+
+    def build_model(self) -> nn.Module:
+        task, encoder = self.settings.task, self.build_encoder()
+        if task.local_views:
+            check_shape(
+                encoder, self.channels, self._local_shape, "Set task.local_views=0, or change task.local_patch."
+            )
+        if task.token_weight:
+            encoder.require("feature_maps", "Unless task.token_weight=0, distillation")
+            self._places = math.prod(patch_grid(self.shape, encoder.map_strides[-1]))
+            if not 0 < round(self._places * task.mask_ratio) < self._places:
+                raise NeuroclError(
+                    f"task.mask_ratio={task.mask_ratio} would hide none or all of a view's {self._places} tokens. "
+                    "Change it, use larger views, or set task.token_weight=0."
+                )
+        return Distiller(Student(encoder, self.channels, task.prototypes, hides=task.token_weight > 0))
+
+    def initialise(self, model: Any, saved: SavedModel) -> set[str]:
+        saved.encoder_card()
+        loaded = take_part(model.student, "encoder", saved, self.channels)
+        if saved.card.task == "distillation":
+            loaded |= take_part(model.student, "head", saved, channels=1)
+            model.centres.copy_(saved.weights()["centres"])
+        return {f"student.{name}" for name in loaded}
+
+    def _sample(self, row: int, rng: np.random.Generator) -> dict[str, Tensor]:
+        task = self.settings.task
+        others = self._rows_of[self.store.scans["subject"].iloc[row]].drop(row)
+        pair = [row, int(rng.choice(others)) if len(others) and rng.random() < task.other_scan_probability else row]
+        inputs = {"views": self.read(pair, [rng, rng])}
+        if task.local_views:
+            crops = [self.read_crop(pair[index % 2], self._local_shape, rng) for index in range(task.local_views)]
+            inputs["local_views"] = torch.stack(crops)
+        if task.token_weight:
+            count = round(self._places * task.mask_ratio)
+            inputs["hidden"] = torch.from_numpy(np.stack([rng.permutation(self._places)[:count] for _ in pair]))
+        return inputs
+
+    def _draws(self, step: int, slot: int) -> list[Draw]:
+        rng, spacing = random_for(self.settings.run.seed, Stream.VIEW, step, slot), self.store.preprocessing.spacing
+        shapes = [self.shape] * 2 + [self._local_shape] * self.settings.task.local_views
+        turns = enumerate(shapes, int(rng.integers(1 << 30)))
+        return [draw_view(self.settings.augment, rng, shape, spacing, turn) for turn, shape in turns]
+
+    def load(self, step: int, slots: range) -> Batch:
+        rows = self.rows(step, slots)
+        samples = [self._sample(row, self.random(step, slot)) for row, slot in zip(rows, slots, strict=True)]
+        inputs = {name: torch.stack([sample[name] for sample in samples]) for name in samples[0]}
+        return Batch(rows, inputs, {}, [self._draws(step, slot) for slot in slots])
+
+    def augment(self, batch: Batch) -> Batch:
+        inputs = dict(batch.inputs)
+        for name, part, shape in (("views", slice(2), self.shape), ("local_views", slice(2, None), self._local_shape)):
+            if name in inputs:
+                draws = [draw for own in batch.draws for draw in own[part]]
+                inputs[name] = self.views(inputs[name].flatten(0, 1), draws, shape).unflatten(0, (len(batch.rows), -1))
+        return replace(batch, inputs=inputs)
+
+    def momentum(self, step: int) -> float:
+        return 1 - (1 - self.settings.task.teacher_momentum) * (1 + math.cos(math.pi * step / self.total_steps)) / 2
+
+    def _count_in(self, outputs: Mapping[str, Tensor], step: int) -> None:
+        """A repeated pass adds the same again, which leaves the mean as it is."""
+        views = outputs["teacher"].flatten(0, 1)
+        sums = nn.functional.pad(views, (0, 1), value=1).sum(0) * torch.eye(2, 1, device=views.device)
+        if "present" in outputs:
+            tokens = nn.functional.pad(outputs["teacher_tokens"], (0, 1), value=1) * outputs["present"][..., None]
+            sums[1] = tokens.sum((0, 1, 2))
+        self._tally = step, sums.detach() + (self._tally[1] if self._tally[0] == step else 0)
+
+    def loss(self, outputs: dict[str, Tensor], targets: dict[str, Tensor], step: int) -> Loss:
+        task = self.settings.task
+        sharpening = float(np.interp(step, (0, _WARMING * self.total_steps), task.teacher_temperature))
+        teacher = (outputs["teacher"] / sharpening).softmax(-1)
+        total = across_views(teacher, outputs["student"] / task.temperature).sum()
+        logs = {"view_loss": total, "teacher_entropy": torch.special.entr(teacher).sum() / 2}
+        if task.token_weight:
+            wanted, given = outputs["teacher_tokens"] / sharpening, outputs["student_tokens"] / task.temperature
+            logs["token_loss"] = within_tokens(wanted.softmax(-1), given, outputs["present"]).sum()
+            total = total + task.token_weight * logs["token_loss"]
+        self._count_in(outputs, step)
+        return Loss(total, self.settings.train.batch_size, logs)
+
+    def after_update(self, model: Any, step: int) -> None:
+        sums = sum_with_grad(torch.as_tensor(self._tally[1]))
+        model.centres += (1 - self.settings.task.centre_momentum) * sums[:, :-1] / sums[:, -1:].clamp(min=1)
+
+    def evaluate(self, model: Any, device: torch.device) -> dict[str, float]:
+        """How often the teacher finds one mild view of a held-out subject from another."""
+        subjects = self.store.scans["subject"].iloc[self.store.rows("val")]
+        rows, mine = subjects.drop_duplicates().index[:_MOST_VALIDATION_SUBJECTS].tolist(), []
+        if len(rows) < 2:
+            return {}
+        for place in share(len(rows)):
+            twice, spacing = self.central([rows[place]] * 2, device), self.store.preprocessing.spacing
+            mine.append(
+                model.encoder(mild_views(twice, [2 * place, 2 * place + 1], spacing, self.skips_background)).cpu()
+            )
+        return {"val_top1": mutual_top1(torch.cat(gather_lists(mine))), "val_gallery": len(rows)}
+
+    def pictures(self, model: Any, device: torch.device) -> dict[str, Tensor]:
+        slots = range(min(self.settings.train.batch_size, 4))
+        inputs = self.augment(self.load(0, slots).map(lambda tensor: tensor.to(device))).inputs
+        if "hidden" in inputs:
+            inputs["mask"] = model.student.hide(inputs["views"], inputs.pop("hidden"))
+        return {f"distillation/{name}": views.flatten(0, 1) for name, views in inputs.items()}
+
+    def collapse(self, figures: Mapping[str, float]) -> str | None:
+        entropy, most = figures["teacher_entropy"], math.log(self.settings.task.prototypes)
+        if entropy > 0.99 * most:
+            return (
+                f"the teacher gives every prototype the same weight (entropy {entropy:.2f} of at most {most:.2f}). "
+                "Try a lower task.teacher_temperature or optim.lr."
+            )
+        if figures["view_loss"] < 0.01 * most:
+            return "all views go to one prototype. Try a higher task.teacher_temperature."
+        return None

@@ -1,0 +1,3 @@
+"""Subject-level contrast and masked reconstruction together."""
+
+REGISTERED = {"hybrid": f"{__name__}.task:Hybrid"}

@@ -1,0 +1,3 @@
+"""Masked reconstruction."""
+
+REGISTERED = {"masked": f"{__name__}.task:Masked"}

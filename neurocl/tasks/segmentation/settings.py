@@ -1,0 +1,54 @@
+"""The keys of segmentation. docs/segmentation.md describes each."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from neurocl.augment.settings import AugmentSettings
+from neurocl.config.settings import BelowOne, Probability, Settings, TaskSettings
+from neurocl.data.splits import FOLDS
+from neurocl.models.segmentation.settings import AnySegmenter
+
+
+class SegmentationOptions(TaskSettings):
+    patch: tuple[PositiveInt, PositiveInt, PositiveInt] = (96, 96, 96)
+    margin: NonNegativeInt = 0
+    lesion_probability: Probability = 2 / 3
+    loss: Literal["dice", "dice_ce"] = "dice_ce"
+    fold: Annotated[int, Field(ge=0, lt=FOLDS)] | None = None
+    labelled_subjects: PositiveInt | None = None
+    overlap: BelowOne = 0.25
+    mirror: bool = False
+    swap_labels: tuple[tuple[PositiveInt, PositiveInt], ...] = ()
+    merge_labels: tuple[Annotated[tuple[PositiveInt, ...], Field(min_length=2)], ...] = ()
+    drop_labels: tuple[PositiveInt, ...] = ()
+    freeze_encoder: bool = False
+    mixed_views: bool = False
+    unlabelled: Path | None = None
+    teacher_start: BelowOne = 0.35
+    teacher_momentum: BelowOne = 0.98
+
+    def relabelling(self) -> dict[int, int]:
+        """What the stored label values become, where that is another value."""
+        merged = {value: group[0] for group in self.merge_labels for value in group[1:]}
+        return merged | dict.fromkeys(self.drop_labels, 0)
+
+
+class SegmentationSettings(Settings):
+    task: SegmentationOptions = SegmentationOptions()
+    model: AnySegmenter
+    augment: AugmentSettings = AugmentSettings()
+
+    @model_validator(mode="after")
+    def _check_labels(self) -> Self:
+        task = self.task
+        if task.mirror and not self.augment.flip.probability:
+            raise ValueError("task.mirror needs a model that trains on flips. Set augment.flip.probability=0.5")
+        swapped = [value for pair in task.swap_labels for value in pair]
+        if len(set(swapped)) != len(swapped):
+            raise ValueError("task.swap_labels names a label twice. Give distinct pairs, as in [[17, 53], [18, 54]]")
+        changed = [*task.drop_labels, *(value for group in task.merge_labels for value in group)]
+        if len(set(changed)) != len(changed):
+            raise ValueError("task.merge_labels and task.drop_labels name a label twice. Give each one fate")
+        return self

@@ -1,0 +1,112 @@
+"""The patches of a step. With mixed views, a slot has two patches that swap a block."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from neurocl.augment.apply import augment, augment_with_labels
+from neurocl.augment.draw import Draw, draw_view
+from neurocl.augment.settings import AugmentSettings
+from neurocl.data.sampling.patches import Patches, cut
+from neurocl.data.sampling.sampler import Stream, random_for, shuffled_rows
+from neurocl.data.store import Store
+from neurocl.engine.task import Batch
+from neurocl.models.segmentation.inference import SegmenterCard
+from neurocl.tasks.segmentation.settings import SegmentationSettings
+
+# The sides of the swapped block, as shares of the patch's.
+_BLOCK_SIDES = (0.55, 0.9)
+
+
+class Source(NamedTuple):
+    store: Store
+    rows: np.ndarray
+
+
+class _Patch(NamedTuple):
+    voxels: Tensor
+    classes: Tensor | None
+    draw: Draw
+
+
+def swap_blocks(patches: Tensor, block: Tensor) -> Tensor:
+    """From B first and B second patches: for each slot its first inside the `block`, then its second inside it."""
+    first, second = patches.chunk(2)
+    return torch.stack([torch.where(block, first, second), torch.where(block, second, first)], dim=1).flatten(0, 1)
+
+
+@dataclass
+class PatchViews:
+    settings: SegmentationSettings
+    augmentation: AugmentSettings
+    card: SegmenterCard
+    labelled: Source
+
+    def __post_init__(self) -> None:
+        self._patches = Patches(self.labelled.store, self.settings.task.lesion_probability, self.card.relabelled)
+        self._spacing = self.labelled.store.preprocessing.spacing
+
+    def _rows(self, source: Source, seed: int, step: int, slots: range) -> list[int]:
+        return shuffled_rows(source.rows, self.settings.train.batch_size, seed, step)[slots].tolist()
+
+    def _patch(self, store: Store, row: int, centre: np.ndarray, rng: np.random.Generator, labelled: bool) -> _Patch:
+        shape, margin = self.card.patch, self.settings.task.margin
+        draw = draw_view(self.augmentation, rng, shape, self._spacing, int(rng.integers(1 << 30)))
+        voxels = torch.from_numpy(cut(store.voxels(row), centre, shape, margin))
+        if not labelled:
+            return _Patch(voxels, None, draw)
+        labels = self.card.relabelled(cut(store.segmentation(row), centre, shape, margin))
+        classes = np.searchsorted(self.card.values, labels)
+        if draw.mirrors and self.card.swap_labels:
+            classes = np.take(self.card.mirrored_classes(), classes)
+        return _Patch(voxels, torch.from_numpy(classes.astype(np.int32)), draw)
+
+    def _block(self, rng: np.random.Generator) -> Tensor:
+        sides = np.ceil(rng.uniform(*_BLOCK_SIDES, 3) * self.card.patch).astype(int)
+        starts, block = rng.integers(np.subtract(self.card.patch, sides) + 1), np.zeros(self.card.patch, bool)
+        block[tuple(map(slice, starts, starts + sides))] = True
+        return torch.from_numpy(block)
+
+    def load(self, step: int, slots: range, unlabelled: Source | None) -> Batch:
+        """The second patches come from `unlabelled`, or else from the labelled scans, in the same way."""
+        seed, store, task = self.settings.run.seed, self.labelled.store, self.settings.task
+        rows, patches = self._rows(self.labelled, seed, step, slots), []
+        for slot, row in zip(slots, rows, strict=True):
+            centre = np.array(self._patches.centre(row, random_for(seed, Stream.TASK, step, slot)))
+            patches.append(self._patch(store, row, centre, random_for(seed, Stream.VIEW, step, slot), labelled=True))
+        targets = {}
+        if task.mixed_views or task.unlabelled:
+            source, blocks = unlabelled or self.labelled, []
+            other_order = int(random_for(seed, Stream.UNLABELLED).integers(2**32))
+            for slot, row in zip(slots, self._rows(source, other_order, step, slots), strict=True):
+                rng = random_for(seed, Stream.UNLABELLED, step, slot)
+                blocks.append(self._block(rng))
+                centre = (rng.random(3) * source.store.voxels(row).shape[1:]).astype(int)
+                patches.append(self._patch(source.store, row, centre, rng, labelled=unlabelled is None))
+            targets["block"] = torch.stack(blocks)
+        targets["classes"] = torch.stack([patch.classes for patch in patches if patch.classes is not None])
+        volumes = torch.stack([patch.voxels for patch in patches])
+        return Batch(rows, {"volumes": volumes}, targets, [patch.draw for patch in patches])
+
+    def augment(self, batch: Batch) -> Batch:
+        """`targets["classes"]` has those of the first patches, then those of the second if they are labelled."""
+        sources, known, shape = batch.inputs["volumes"], len(batch.targets["classes"]), self.card.patch
+        volumes, classes = augment_with_labels(
+            sources[:known], batch.targets["classes"], batch.draws[:known], self._spacing, shape=shape
+        )
+        assert classes is not None
+        inputs = {}
+        if draws := batch.draws[known:]:
+            # The teacher sees the same anatomy as the student, without the changes of intensity.
+            warps = [Draw(matrix=draw.matrix, elastic=draw.elastic) for draw in draws]
+            inputs["unlabelled"] = mild = augment(sources[known:], warps, self._spacing, shape=shape)
+            strong = augment(mild, [replace(draw, matrix=None, elastic=None) for draw in draws], self._spacing)
+            volumes = torch.cat([volumes, strong])
+        if "block" in batch.targets:
+            volumes = swap_blocks(volumes, batch.targets["block"][:, None])
+        return replace(
+            batch, inputs={"volumes": volumes, **inputs}, targets={**batch.targets, "classes": classes.long()}
+        )

@@ -1,0 +1,27 @@
+"""Tiny runs of the objectives that learn from unlabelled scans, with stochastic depth on wherever there is a ViT."""
+
+from tests.runs import VIT
+
+DROPPING_VIT = VIT | {"model.patch_size": 4, "model.depth": 3, "model.drop_path": 0.5}
+ROTARY = DROPPING_VIT | {"model.positions": "rotary"}
+UNET = {"model.name": "resunet", "model.filters": 3, "model.levels": 3}
+FEW_PROTOTYPES = {
+    "task.name": "distillation",
+    "task.prototypes": 17,
+    "task.local_views": 2,
+    "task.teacher_momentum": 0.5,
+}
+CROPS = {"task.patch": [12, 14, 12]}
+
+PRETRAINING = {
+    "masked vit": DROPPING_VIT | {"task.name": "masked"},
+    "masked rotary crops": ROTARY
+    | CROPS
+    | {"task.name": "masked", "model.skip_background": True, "task.ignore_background": True},
+    "masked unet": UNET | CROPS | {"task.name": "masked", "task.cube": 3},
+    "hybrid vit": ROTARY | {"task.name": "hybrid", "task.contrastive_weight": 1},
+    "hybrid unet": UNET | {"task.name": "hybrid", "model.stem_stride": 2, "task.cube": 4},
+    "distillation vit": DROPPING_VIT | FEW_PROTOTYPES,
+}
+TAUGHT = {"task.name": "segmentation", "task.patch": [16, 16, 16], "task.margin": 2, "task.teacher_start": 0.3}
+TAUGHT |= {"task.teacher_momentum": 0.5, "train.batch_size": 5, "augment.affine.shift_mm": 2}

@@ -1,0 +1,200 @@
+"""Masked, hybrid and self-distilled pretraining against their definitions, as float64 loops."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import neurocl
+from neurocl.errors import NeuroclError
+from neurocl.models.saved.loading import open_model
+from neurocl.training.run import train
+from tests.runs import assert_same_update, build_task, final_tensors, history, small_run, update_error
+from tests.tasks.objectives import FEW_PROTOTYPES, PRETRAINING, UNET
+
+
+def first_step(store, folder, *changes):
+    """The keys, task, fresh model and first batch of a one-step run without stochastic depth."""
+    keys = small_run(store, folder, *changes, {"train.steps": 1, "train.batch_size": 4})
+    keys.pop("model.drop_path", None)
+    task = build_task(keys)
+    torch.manual_seed(0)
+    model = task.build_model()
+    return keys, task, model, task.augment(task.load(0, range(4)))
+
+
+def hidden_voxels(shape, side, visible):
+    grid, hidden = [math.ceil(size / side) for size in shape], np.ones(shape, bool)
+    for index in visible.tolist():
+        starts = [
+            place * side - (-size % side) // 2 for place, size in zip(np.unravel_index(index, grid), shape, strict=True)
+        ]
+        hidden[tuple(slice(max(start, 0), start + side) for start in starts)] = False
+    return torch.from_numpy(hidden)
+
+
+def reconstruction_loss(model, batch, outputs, ignore_background=False):
+    errors = []
+    for truth, given, visible in zip(
+        batch.inputs["volumes"], outputs["reconstruction"], batch.inputs["visible"], strict=True
+    ):
+        counted = hidden_voxels(truth.shape[1:], model.side, visible) & ((truth[0] != 0) | (not ignore_background))
+        errors.append((given[0].double() - truth[0])[counted].square().mean())
+    return sum(errors) / len(errors)
+
+
+def assert_the_step_follows(loss, keys, model):
+    """The run logs this loss, and its SGD step is the loss's gradient."""
+    train(keys)
+    assert history(keys["run.dir"])[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    loss.backward()
+    after, trained = final_tensors(keys["run.dir"]), {n: p for n, p in model.named_parameters() if p.requires_grad}
+    steps = torch.cat([(weight - after[name]).flatten() for name, weight in trained.items()])
+    gradients = torch.cat([weight.grad.flatten() for weight in trained.values()])
+    assert (steps / keys["optim.lr"] - gradients).norm() < 1e-3 * gradients.norm()
+
+
+@pytest.mark.parametrize("name", ["masked vit", "masked rotary crops", "masked unet"])
+def test_the_masked_loss(name, small_store, tmp_path):
+    keys, _, model, batch = first_step(small_store, tmp_path, PRETRAINING[name])
+    loss = reconstruction_loss(model, batch, model(**batch.inputs), "task.ignore_background" in keys)
+    assert_the_step_follows(loss, keys, model)
+
+
+@pytest.mark.parametrize("name", ["masked vit", "masked rotary crops", "masked unet", "hybrid unet"])
+def test_hidden_voxels_do_not_reach_the_output(name, small_store, tmp_path):
+    _, _, model, batch = first_step(small_store, tmp_path, PRETRAINING[name])
+    volumes, visible = batch.inputs["volumes"].requires_grad_(), batch.inputs["visible"]
+    sum(output.square().sum() for output in model(volumes, visible).values()).backward()
+    hidden = torch.stack([hidden_voxels(volumes.shape[2:], model.side, own) for own in visible])[:, None]
+    assert hidden.float().mean() == pytest.approx(0.75, abs=0.05)
+    assert not volumes.grad[hidden].any() and volumes.grad[~hidden].any()
+
+
+def test_a_vit_runs_on_the_visible_tokens_only(small_store, tmp_path):
+    _, _, model, batch = first_step(small_store, tmp_path, PRETRAINING["masked vit"])
+    shapes = []
+    model.encoder.blocks[0].register_forward_hook(lambda _, inputs, output: shapes.append(output.shape[:2]))
+    model(**batch.inputs)
+    assert shapes == [(4, 1 + 4 * 5 * 4 // 4)]
+
+
+def test_the_hybrid_loss(small_store, tmp_path):
+    keys, _, model, batch = first_step(small_store, tmp_path, PRETRAINING["hybrid vit"], {"train.chunk_size": 3})
+    outputs = model(**batch.inputs)
+    z = [row / row.norm() for row in outputs["projections"].double()]
+    contrast = 0
+    for view in range(4):
+        positive = (z[view] @ z[view ^ 1] / 0.5).exp()
+        negatives = sum((z[view] @ z[other] / 0.5).exp() for other in range(4) if other // 2 != view // 2)
+        contrast -= (positive / (positive + negatives)).log() / 4
+    reconstruction = reconstruction_loss(model, batch, outputs)
+    assert_the_step_follows(5 * reconstruction + contrast, keys, model)
+    terms = [history(tmp_path)[0][f"{name}_loss"] for name in ("reconstruction", "contrastive")]
+    assert terms == pytest.approx([reconstruction.item(), contrast.item()], rel=1e-5)
+
+
+def test_the_distillation_loss_teacher_and_centre(small_store, tmp_path):
+    keys, _, model, batch = first_step(small_store, tmp_path, PRETRAINING["distillation vit"])
+    student, inputs, loss, of_views, of_tokens = model.student, batch.inputs, 0, [], []
+
+    def cross_entropy(teachers, students):
+        return -((teachers.double() / 0.04).softmax(0) * (students.double() / 0.1).log_softmax(0)).sum()
+
+    for views, local_views, hidden in zip(inputs["views"], inputs["local_views"], inputs["hidden"], strict=True):
+        whole, masked = model.encoder.encode(views), student.encoder.encode(student.hide(views[None], hidden[None])[0])
+        of_views += (teachers := list(model.head(whole.pooled)))
+        students = [*student.head(masked.pooled), *student.head(student.encoder(local_views))]
+        pairs = [(t, s) for t, s in itertools.product(range(2), range(4)) if t != s]
+        loss += sum(cross_entropy(teachers[t], students[s]) for t, s in pairs) / len(pairs) / 4
+        for view, place in [(0, place) for place in hidden[0]] + [(1, place) for place in hidden[1]]:
+            of_tokens.append(model.head(whole.grid[view, place]))
+            loss += cross_entropy(of_tokens[-1], student.head(masked.grid[view, place])) / hidden.numel() / 4
+    assert_the_step_follows(loss, keys, model)
+    after, name = final_tensors(tmp_path), "encoder.blocks.0.attn.qkv.weight"
+    torch.testing.assert_close(
+        after[name], (model.state_dict()[name] + after[f"student.{name}"]) / 2, atol=1e-8, rtol=0
+    )
+    assert not torch.equal(after[name], after[f"student.{name}"])
+    torch.testing.assert_close(
+        after["centres"], 0.1 * torch.stack([torch.stack(own).mean(0) for own in (of_views, of_tokens)])
+    )
+    exported = open_model(neurocl.export(tmp_path, tmp_path / "model")).weights()
+    assert torch.equal(exported[name], after[name]) and f"student.{name}" not in exported
+
+
+def test_stochastic_depth_changes_the_update_but_chunks_do_not(small_store, tmp_path):
+    def run(name, *changes):
+        train(keys := small_run(small_store, tmp_path / name, PRETRAINING["hybrid vit"], *changes))
+        return keys
+
+    whole = run("whole")["run.dir"]
+    assert_same_update(run("chunks", {"train.chunk_size": 3, "model.activation_checkpointing": True}), whole)
+    assert update_error(run("plain", {"model.drop_path": 0}), whole) > 0.01
+
+
+@pytest.mark.parametrize(
+    ("keys", "picture"),
+    [
+        (PRETRAINING["masked unet"], "masking/reconstruction"),
+        (PRETRAINING["hybrid vit"], "masking/reconstruction"),
+        (UNET | FEW_PROTOTYPES, "distillation/mask"),
+    ],
+)
+def test_a_run_shows_pictures_embeds_and_goes_on_from_its_export(keys, picture, small_store, tmp_path):
+    run = neurocl.train(None, small_run(small_store, tmp_path / "run", keys, {"train.steps": 1}))
+    images = EventAccumulator(str(run / "tensorboard")).Reload().Tags()["images"]
+    assert picture in images and len(images) >= 3
+    model = neurocl.export(run, tmp_path / "model")
+    assert neurocl.embed(model, small_store).filter(regex=r"^f\d").std().min() > 0
+    still = {"model.init_from": model, "train.steps": 1, "optim.lr": 1e-12}
+    again = final_tensors(neurocl.train(None, small_run(small_store, tmp_path / "again", keys, still)))
+    for name, tensor in open_model(model).weights().items():
+        if name != "centres":
+            torch.testing.assert_close(again[name], tensor)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        ("masked unet", {}, "reconstructions are flat"),
+        ("hybrid vit", {}, "nearly one point"),
+        ("distillation vit", {"task.centre_momentum": 0}, "every prototype the same weight"),
+    ],
+)
+def test_a_network_that_ignores_its_input_is_a_collapse(name, changes, words, small_store, tmp_path):
+    _, task, model, batch = first_step(small_store, tmp_path, PRETRAINING[name], changes)
+
+    def verdict():
+        for step in range(2):
+            outputs = model(**batch.inputs)
+            losses = [task.loss(*task.coupled_part(outputs, batch.targets), step)]
+            losses += filter(None, [task.separate_loss(outputs, batch.targets, step)])
+            task.after_update(model, step)
+        return task.collapse({name: v.item() / loss.count for loss in losses for name, v in loss.logs.items()})
+
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if "coder." in name and name.endswith("weight"):
+                weight.zero_()
+    assert words in verdict()
+    assert task.collapse({"detail": 0.5, "spread": 0.5, "teacher_entropy": 1, "view_loss": 2}) is None
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"task.name": "masked", "model.name": "resnet10", "model.width": 4}, "needs an encoder with `build_decoder`"),
+        ({"task.name": "masked", "task.cube": 3}, "hides whole patches"),
+        ({"task.name": "masked", "task.mask_ratio": 0.99}, "shows 0 of a view's 12 patches"),
+        (UNET | {"task.name": "hybrid", "task.decoder_depth": 1}, "is for a ViT"),
+        ({"task.name": "distillation", "task.mask_ratio": 0.01}, "would hide none or all"),
+        ({"task.name": "distillation", "model.name": "tests.extending.networks:Small"}, "task.local_views=0"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(keys, cause, small_store, tmp_path):
+    with pytest.raises(NeuroclError, match=cause):
+        train(small_run(small_store, tmp_path, keys))
