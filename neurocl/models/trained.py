@@ -1,6 +1,7 @@
 """A trained network as Python users get it."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ class TrainedModel(nn.Module):
         super().__init__()
         self.network, self.preprocessing = network, preprocessing
 
-    def forward(self, *inputs: Tensor, **named: Tensor) -> Tensor:
+    def forward(self, *inputs: Any, **named: Any) -> Any:
         return self.network(*inputs, **named)
 
     def read(self, path: Path | str, masks: Path | str | None = None) -> Tensor:

@@ -20,7 +20,7 @@ def _families() -> list[type["EncoderSettings"]]:
 
 
 def _is_default(family: type["EncoderSettings"], key: str, value: Any) -> bool:
-    field = family.model_fields[key]
+    field: Any = family.model_fields[key]
     try:
         return TypeAdapter(field.annotation).validate_python(value) == field.default
     except ValidationError:

@@ -16,11 +16,11 @@ def write_export(model: SavedModel, out: Path) -> None:
         raise NeuroclError(f"{out} holds other files. Choose an empty folder for --out.")
     left_out = tuple(model.card.training_only)
     weights = save({name: tensor for name, tensor in model.weights().items() if not name.startswith(left_out)})
-    card = model.card.as_json() | {"format_version": FORMAT_VERSION}
+    card = model.card.as_json()
     card["seen"].pop("subjects", None)
     out.mkdir(parents=True, exist_ok=True)
     # Without config.json a half-replaced export does not open.
     (out / "config.json").unlink(missing_ok=True)
     write_bytes(out / "model.safetensors", weights)
     write_text(out / "history.jsonl", "".join(json.dumps(line) + "\n" for line in model.history))
-    write_json(out / "config.json", card)
+    write_json(out / "config.json", card | {"format_version": FORMAT_VERSION})

@@ -46,7 +46,7 @@ class MonaiSettings(SegmenterSettings):
 
 @cache
 def _with_decoder(encoder: type[EncoderSettings]) -> type[SegmenterSettings]:
-    return create_model(encoder.__name__, __base__=(encoder, SegmenterSettings))  # type: ignore[return-value]
+    return create_model(encoder.__name__, __base__=(encoder, SegmenterSettings))  # type: ignore[arg-type]
 
 
 def segmenter_settings(given: Mapping[str, Any] | SegmenterSettings) -> SegmenterSettings:

@@ -11,6 +11,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from neurocl.augment.draw import Draw
 from neurocl.config.settings import Fraction, TaskSettings
 from neurocl.data.sampling.sampler import SamplerSettings, Stream, SubjectSampler, random_for
 from neurocl.data.splits import Splits
@@ -112,7 +113,9 @@ class Contrastive(Contrasting):
         each, views = self.settings.sampler.views_per_subject, self._sampler.views(step, slots)
         first_turn = int(random_for(self.settings.run.seed, Stream.CHAIN, step).integers(1 << 30))
         draws = [
-            self.draw(step, slot, first_turn + slot) if view.is_repeat or self.settings.task.augment_first_view else {}
+            self.draw(step, slot, first_turn + slot)
+            if view.is_repeat or self.settings.task.augment_first_view
+            else Draw()
             for slot, view in zip(slots, views, strict=True)
         ]
         rows = [view.row for view in views]

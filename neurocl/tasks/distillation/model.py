@@ -24,8 +24,8 @@ class PrototypeHead(nn.Module):
             nn.Linear(features, hidden), nn.GELU(), nn.Linear(hidden, hidden), nn.GELU(), nn.Linear(hidden, bottleneck)
         )
         # With random biases, every view would start at nearly the same prototype.
-        for layer in self.mlp[::2]:
-            nn.init.zeros_(layer.bias)
+        for bias in (weight for weight in self.mlp.parameters() if weight.ndim == 1):
+            nn.init.zeros_(bias)
         self.prototypes = nn.Parameter(torch.randn(prototypes, bottleneck) * 0.02)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -82,7 +82,8 @@ class Distiller(nn.Module):
     def __init__(self, student: Student) -> None:
         super().__init__()
         self.student = student
-        self.encoder, self.head = (deepcopy(part).requires_grad_(False) for part in (student.encoder, student.head))
+        self.encoder = deepcopy(student.encoder).requires_grad_(False)
+        self.head = deepcopy(student.head).requires_grad_(False)
         # The teacher's mean cosines in recent global batches: of views, and of tokens.
         self.register_buffer("centres", torch.zeros(2, len(student.head.prototypes)))
 
