@@ -1,4 +1,4 @@
-"""Time neurocl and its peers in turn on real scans. docs/performance.md explains the rows.
+"""Time neurocl and its peers in turn on real scans. docs/results.md explains the rows.
 
 python scripts/benchmarks/run.py --json FILE [--data FOLDER] [--only PART...]
 """

@@ -3,7 +3,7 @@
 python scripts/experiments/synthetic_pairs.py --out demo
 
 It ends with the probes on shuffled labels. Finished runs are reused, the demo's own among them.
-docs/evaluation.md has the results.
+docs/results.md has the results.
 """
 
 import argparse

@@ -268,7 +268,7 @@ def test_the_command(tmp_path, folder, out):
 
 def test_the_documented_format_can_be_read_with_numpy_alone(tmp_path, folder, out, monkeypatch):
     store = prepare_small(folder, out)
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/store-format.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/formats.md").read_text(), re.DOTALL)[1]
     monkeypatch.chdir(tmp_path)
     exec(example, names := {})
     np.testing.assert_array_equal(names["voxels"], store.voxels(0))

@@ -29,7 +29,7 @@ class ScanFiles(NamedTuple):
 
 class Converted(NamedTuple):
     content: bytes  # float16 [C, X, Y, Z], then the segmentation
-    facts: dict[str, Any]  # docs/store-format.md lists them
+    facts: dict[str, Any]  # docs/formats.md lists them
 
 
 def _channels(files: ScanFiles, count: int) -> Iterator[tuple[str, Header, Volume]]:

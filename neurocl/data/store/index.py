@@ -1,4 +1,4 @@
-"""`store.json`, which alone decides what is in a store. docs/store-format.md describes its keys."""
+"""`store.json`, which alone decides what is in a store. docs/formats.md describes its keys."""
 
 import hashlib
 import json

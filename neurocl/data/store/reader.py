@@ -1,4 +1,4 @@
-"""Reading a prepared store. docs/store-format.md describes its files."""
+"""Reading a prepared store. docs/formats.md describes its files."""
 
 import json
 import logging
