@@ -161,8 +161,8 @@ def test_no_flag_is_unknown(page):
 def test_the_training_commands_are_accepted(page):
     for line in shell_lines(page):
         found = re.search(r"(?:neurocl (train|submit|doctor)|train\.py) ([^#;]+)", line)
-        # Left out: the synopsis, and the task that only a reader's own folder has.
-        if found and not re.search(r"\[RECIPE\]|task\.name=\w+:", line):
+        # Left out: the synopsis, and code from outside neurocl, which is absent or slow to import.
+        if found and not re.search(r"\[RECIPE\]|\.name=[\w.]+:", line):
             words = shlex.split(found[2].replace("$k", "0"))
             resolve_alone(read_arguments(split_words(words)[0] if found[1] == "submit" else words))
 
