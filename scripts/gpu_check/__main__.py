@@ -55,7 +55,9 @@ def run_stage(name: str, options: argparse.Namespace, ranks: int, scratch: Path)
     scans = options.scans and str(options.scans.absolute())
     given = {"stage": name, "rehearsal": options.rehearse, "ranks": ranks, "scratch": str(scratch), "scans": scans}
     command = [*python_on(ranks if STAGES[name].on_all_gpus else 1), "-m", "gpu_check.check", json.dumps(given)]
-    variables = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if options.rehearse else {})
+    variables = dict(os.environ)
+    if options.rehearse:
+        variables = {k: v for k, v in variables.items() if not k.startswith("SLURM_")} | {"CUDA_VISIBLE_DEVICES": ""}
     with log.open("w") as output:
         process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=variables)
         try:

@@ -1,9 +1,11 @@
 """The same step computed in two ways. The error is the distance of the updates, relative to the update's size."""
 
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from gpu_check.check import Check
+from neurocl.storage.checkpoint import list_checkpoints
 from neurocl.training.run import train
 from tests.every_task import TASK_NAMES, TinyRuns, without_noise
 from tests.runs import RESNET, VIT, history, small_run, update_error
@@ -18,8 +20,8 @@ NEEDS = {"promptable": ("transformers", "peft")}
 
 def _compare(check: Check, name: str, keys: Keys, reference: Keys) -> None:
     with check.attempt(name):
-        # A finished run is not trained again.
-        train(reference)
+        if not list_checkpoints(Path(reference["run.dir"])):
+            train(reference)
         train(keys)
         error, limit = update_error(keys, reference["run.dir"]), TOLERANCES[keys["train.precision"]]
         loss, expected = (history(run["run.dir"])[0]["loss"] for run in (keys, reference))

@@ -21,6 +21,7 @@ from neurocl.data.synthetic import write_cohort
 from neurocl.distributed.ranks import on_leaders, world_size
 from neurocl.engine.backend.launch import join_ranks, leave_ranks
 from neurocl.errors import NeuroclError
+from neurocl.system.gpus import unusable_gpus
 
 
 @dataclass
@@ -79,8 +80,11 @@ class Check:
 
 
 def _join(check: Check) -> None:
-    if join_ranks(zero=False, cpu=check.rehearsal).type == "cpu" and not check.rehearsal:
-        raise NeuroclError("This machine has no GPU. To try the script itself, add --rehearse.")
+    if not check.rehearsal and not torch.cuda.is_available():
+        raise NeuroclError(unusable_gpus() or "This machine has no GPU. To try the script itself, add --rehearse.")
+    # Other stages may start processes, which a GPU in exclusive mode would refuse once this one has used it.
+    if STAGES[check.stage].on_all_gpus:
+        join_ranks(zero=False)
 
 
 def main() -> None:

@@ -48,6 +48,8 @@ def describe(check: Check) -> None:
 def gpu_tests(check: Check) -> None:
     # Other test files may import packages that this machine lacks.
     files = [file for file in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in file.read_text()]
+    # Launches come first, while pytest itself holds no GPU.
+    files.sort(key=lambda file: "on_ranks" not in file.read_text())
     report = check.scratch / "junit.xml"
     options = ["-m", "gpu", "-v", "-p", "no:cacheprovider", "--continue-on-collection-errors", f"--junitxml={report}"]
     variables = os.environ | ({"NEUROCL_REHEARSE_GPU": "1"} if check.rehearsal else {})

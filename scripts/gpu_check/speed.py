@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import peer
 import torch
 from timing import peak_bytes, seconds
 from torch import nn
@@ -140,6 +139,9 @@ def scaling(check: Check) -> None:
 
 
 def against_monai(check: Check) -> None:
+    # Here, so that a peer that does not load fails only its own stage.
+    import peer
+
     # The peer has no loss scaling, so it cannot run in fp16.
     store, precision = _store(check, 2.0), _precision(check).replace("fp16", "fp32")
     for model in ("vit-small", "resnet18"):

@@ -33,8 +33,9 @@ def launched(small_store, tmp_path_factory):
     for model, backend, precision in CASES:
         changes = {"train.zero": backend, "train.precision": precision, "train.chunk_size": 3, "train.steps": 1}
         cases[model, backend, precision] = keys(f"{backend}-{precision}", model, changes)
-    for step, backend in enumerate(("zero2", "zero3", None), 1):
+    for step, backend in enumerate(("zero2", "zero3"), 1):
         cases["moved", step] = keys("moved", "vit", ADAM, {"train.zero": backend, "pause_at": step})
+    cases["moved", 3] = keys("moved", "vit", ADAM)
     assert on_ranks(train_each, alone, config="1gpu", ranks=1, gpu=True) == [{}]
     ranks = min(torch.cuda.device_count(), 2) or 2
     assert not any(on_ranks(train_each, cases, config="4gpu" if ranks > 1 else "1gpu", ranks=ranks, gpu=True))
