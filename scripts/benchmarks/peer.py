@@ -12,7 +12,8 @@ from monai.networks.nets import ResNet, ViT
 from torch import nn
 
 from neurocl.data.store import open_store
-from neurocl.models.encoders.resnet import BLOCKS, replace_norms
+from neurocl.models.encoders.resnet import BLOCKS
+from neurocl.models.encoders.resnet.network import replace_norms
 from neurocl.system.cores import allowed_cores
 
 
