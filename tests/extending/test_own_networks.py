@@ -19,7 +19,14 @@ MONAI = {
     "model.args.block_config": [1, 1],
     "model.args.act": "tanh",
 }
-NETWORKS = {"small": SMALL, "monai with batch norm": MONAI}
+TIMM = {
+    "model.name": "timm.models.hiera:Hiera",
+    "model.args": {"img_size": [16, 20, 16], "in_chans": 1, "embed_dim": 5, "stages": [1, 1], "num_classes": 0},
+    **{f"model.args.{name}": [2, 2, 2] for name in ("q_stride", "mask_unit_size", "patch_kernel", "patch_stride")},
+    "model.args.patch_padding": [0, 0, 0],
+    "model.args.q_pool": 1,
+}
+NETWORKS = {"small": SMALL, "monai with batch norm": MONAI, "timm": TIMM}
 
 
 def own(store, folder, *changes):

@@ -161,7 +161,7 @@ def test_a_run_shows_pictures_embeds_and_goes_on_from_its_export(keys, picture, 
     ("name", "changes", "words"),
     [
         ("masked unet", {}, "reconstructions are flat"),
-        ("hybrid vit", {}, "nearly one point"),
+        ("hybrid vit", {}, "reconstructions are flat"),
         ("distillation vit", {"task.centre_momentum": 0}, "every prototype the same weight"),
     ],
 )
@@ -181,7 +181,9 @@ def test_a_network_that_ignores_its_input_is_a_collapse(name, changes, words, sm
             if "coder." in name and name.endswith("weight"):
                 weight.zero_()
     assert words in verdict()
-    assert task.collapse({"detail": 0.5, "spread": 0.5, "teacher_entropy": 1, "view_loss": 2}) is None
+    healthy = {"detail": 0.5, "spread": 0.5, "teacher_entropy": 1, "view_loss": 2}
+    assert task.collapse(healthy) is None
+    assert ("one point" in str(task.collapse(healthy | {"spread": 0}))) == (task.settings.task.name == "hybrid")
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def layouts(name):
 def keys(small_store, tmp_path_factory):
     folder = tmp_path_factory.mktemp("objectives")
     segmented = TinyRuns(small_store, folder).segmentation()["data.store"]
-    taught = TAUGHT | {"data.store": segmented, "task.unlabelled": segmented}
+    taught = TAUGHT | {"data.store": segmented, "task.unlabelled": segmented, "task.overlap": 0}
     recipes = PRETRAINING | {name: taught | network for name, network in SEGMENTERS.items()}
     return lambda name, run, *changes: small_run(small_store, folder / f"{name}-{run}", recipes[name], *changes)
 

@@ -1,19 +1,17 @@
 """Hybrid pretraining: masked views are reconstructed, and those of one subject are each other's positives."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
-import torch
 from pydantic import PositiveFloat
-from torch import Tensor, nn
+from torch import Tensor
 
 from neurocl.engine.task import Batch, Loss
 from neurocl.models.encoders.base import Encoder
 from neurocl.models.heads.projection import projection_head
-from neurocl.models.saved.loading import SavedModel
 from neurocl.tasks.contrastive.task import Contrastive, ContrastiveOptions, ContrastiveSettings
-from neurocl.tasks.masked.masking import Masking, MaskOptions, Reconstructor, flat_reconstruction
+from neurocl.tasks.masked.masking import MaskOptions
+from neurocl.tasks.masked.model import Reconstructor
+from neurocl.tasks.masked.reconstructing import Reconstructing
 
 
 class HybridOptions(MaskOptions, ContrastiveOptions):
@@ -39,20 +37,9 @@ class HybridModel(Reconstructor):
         return {"reconstruction": outputs["reconstruction"], "projections": self.project(outputs["features"])}
 
 
-class Hybrid(Contrastive):
+class Hybrid(Reconstructing, Contrastive):
     Settings = HybridSettings
-
-    def build_model(self) -> nn.Module:
-        model = HybridModel(self.build_encoder(), self.channels, self.settings.task)
-        self.masking = Masking(self.settings.task, self.shape, model.side)
-        self.training_only = ["decoder."] if model.on_tokens else []
-        return model
-
-    def initialise(self, model: Any, saved: SavedModel) -> set[str]:
-        return super().initialise(model, saved) | model.take_decoder(saved, self.channels)
-
-    def card(self) -> dict[str, Any]:
-        return super().card() | {"reconstructs": self.settings.task.model_dump(include=set(MaskOptions.model_fields))}
+    Model = HybridModel
 
     def load(self, step: int, slots: range) -> Batch:
         batch, visible = super().load(step, slots), self.masking.draw(self.random(step, slot) for slot in slots)
@@ -73,10 +60,3 @@ class Hybrid(Contrastive):
         weight = self.settings.task.reconstruction_weight
         logs = {"chance": weight * chance, "reconstruction_loss": error, "detail": detail}
         return Loss(weight * error, self.settings.train.batch_size, logs)
-
-    def pictures(self, model: nn.Module, device: torch.device) -> dict[str, Tensor]:
-        rows = self.pictured_rows()
-        return self.masking.pictures(model, self.masking.fixed(self.central(rows, device), rows))
-
-    def collapse(self, figures: Mapping[str, float]) -> str | None:
-        return super().collapse(figures) or flat_reconstruction(figures)
