@@ -3,6 +3,8 @@ from typing import Annotated
 
 import typer
 
+from neurocl.cli.options import Trust
+
 # Keys are read by neurocl.config, and unknown options are for sbatch.
 CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
 
@@ -15,6 +17,7 @@ def command(
     ranks_per_node: Annotated[int | None, typer.Option(min=1, help="With --gpus-per-node 0: CPU ranks.")] = None,
     max_jobs: Annotated[int, typer.Option(min=1, help="Stop requeueing after this many jobs.")] = 100,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the batch script, and submit nothing.")] = False,
+    trust: Trust = False,
 ) -> None:
     """Train on Slurm, over as many jobs as it takes: neurocl submit RECIPE key=value ... --time 24h
 
@@ -32,7 +35,7 @@ def command(
     ranks = ranks_per_node or max(gpus_per_node, 1)
     allocation = Allocation(parse_limit(time), nodes, gpus_per_node, ranks, max_jobs, options)
     # Copied now, because importing torch points its caches at this node's folders.
-    keys, variables = read_arguments(words), dict(os.environ)
+    keys, variables = read_arguments([*words, *["--trust"] * trust]), dict(os.environ)
 
     from neurocl.training.submission import submit
 

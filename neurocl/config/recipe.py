@@ -61,7 +61,8 @@ def override(keys: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
     before, after = (source.get("model.name") for source in (keys, changes))
     if before and after and before != after:
         # A ResNet's width or stem says nothing about a ViT, nor one class's arguments about another's.
-        dropped = _keys_of_family(before) if _keys_of_family(before) != _keys_of_family(after) else set()
+        is_encoder = _keys_of_family(after) or ":" in ENCODERS.canonical(after)
+        dropped = _keys_of_family(before) if is_encoder and _keys_of_family(before) != _keys_of_family(after) else set()
         keys = {key: value for key, value in keys.items() if key not in dropped and not key.startswith("model.args.")}
     merged = {**keys, **changes}
     for pair in ALTERNATIVES:

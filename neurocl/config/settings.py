@@ -51,6 +51,12 @@ class ModelSettings(Section):
 class TaskSettings(Section):
     name: Annotated[str, BeforeValidator(TASKS.canonical)] = "contrastive"
 
+    def refuse_unless(self, applies: object, needs: str, *keys: str) -> None:
+        """For validators: a `task.` key that was changed, but would have no effect, is an error."""
+        for key in keys:
+            if not applies and getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"task.{key} has no effect without {needs}. Unset it")
+
 
 class HookEntry(Section):
     name: Annotated[str, BeforeValidator(HOOKS.canonical)]

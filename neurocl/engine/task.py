@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +20,8 @@ from neurocl.models.saved.card import Seen
 from neurocl.models.saved.loading import SavedModel
 from neurocl.models.saved.transfer import take_part
 from neurocl.models.trained import TrainedModel
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -143,6 +146,10 @@ class Task(ABC):
         """Take over the weights of `model.init_from`, and return the names of those that were loaded."""
         saved.encoder_card()
         return take_part(model, "encoder", saved, self.channels)
+
+    def warn_if_seen(self, saved: SavedModel, validation_rows: np.ndarray) -> None:
+        if seen := len(set(map(self.store.digest, validation_rows.tolist())) & set(saved.card.seen.scans)):
+            log.warning("%s was trained on %d of the validation scans, which may flatter it.", saved.path, seen)
 
     def rebuilt_weights(self, model: nn.Module) -> set[str]:
         """Frozen weights that `build_model` restores by itself, and that checkpoints therefore leave out."""

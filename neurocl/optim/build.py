@@ -21,8 +21,9 @@ def _layered_parts(model: nn.Module) -> list[list[nn.Module]]:
 
 def parameter_groups(model: nn.Module, optim: OptimSettings) -> list[dict[str, Any]]:
     """Groups by weight decay, by `lr_scale` (the encoder's lower rates) and by whether Muon may take them."""
-    encoders = [module for name, module in model.named_modules() if name.rpartition(".")[2] == "encoder"]
-    stacks = [layers for encoder in encoders for layers in _layered_parts(encoder)[:1] if layers]
+    named = (module for name, module in model.named_modules() if name.rpartition(".")[2] == "encoder")
+    encoders: list[Any] = [module for module in named if ismethod(getattr(module, "layers", None))]
+    stacks = [layers for encoder in encoders if (layers := encoder.layers())]
     if not stacks and (optim.layer_decay < 1 or optim.name == "muon"):
         raise NeuroclError("optim.layer_decay and optim.name=muon need a model with an encoder that has `layers`.")
     if not encoders and optim.encoder_lr_scale < 1:

@@ -1,5 +1,6 @@
 """What the tasks share that train on whole scans or on random crops of them."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,8 +10,11 @@ from torch import Tensor
 
 from neurocl.config.settings import TaskSettings
 from neurocl.data.sampling.patches import cut
+from neurocl.models.encoders.base import Encoder
 from neurocl.models.inference import read_volumes
 from neurocl.tasks.encoder_task import EncoderTask
+
+log = logging.getLogger(__name__)
 
 Shape = tuple[PositiveInt, PositiveInt, PositiveInt]
 
@@ -23,6 +27,11 @@ class CropTask(EncoderTask):
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.settings.task.patch or super().shape
+
+    def build_encoder(self) -> Encoder:
+        if self.settings.task.patch and getattr(self.settings.model, "positions", None) == "learned":
+            log.warning("On whole scans, positions learned on crops are stretched. Prefer model.positions=rotary.")
+        return super().build_encoder()
 
     def read_crop(self, row: int, shape: Sequence[int], rng: np.random.Generator) -> Tensor:
         """A crop from anywhere in the scan, inside a margin from which a warp fills its corners."""

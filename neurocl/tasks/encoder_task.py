@@ -51,7 +51,8 @@ class EncoderTask(Task):
         return self.store.preprocessing.shape
 
     @property
-    def skips_background(self) -> bool:
+    def keeps_background(self) -> bool:
+        """Whether voxels that are 0 must stay so under noise and filters."""
         return getattr(self.settings.model, "skip_background", False)
 
     def build_encoder(self) -> Encoder:
@@ -79,7 +80,7 @@ class EncoderTask(Task):
 
     def views(self, volumes: Tensor, draws: Sequence[Draw], shape: Sequence[int] | None = None) -> Tensor:
         """The draws applied to `volumes [B, C, X, Y, Z]`; with a `shape`, that much about their centres."""
-        return augment(volumes, draws, self.store.preprocessing.spacing, self.skips_background, shape)
+        return augment(volumes, draws, self.store.preprocessing.spacing, self.keeps_background, shape)
 
     def augment(self, batch: Batch) -> Batch:
         return replace(batch, inputs={**batch.inputs, "volumes": self.views(batch.inputs["volumes"], batch.draws)})

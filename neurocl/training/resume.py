@@ -75,6 +75,12 @@ def newest_whole_checkpoint(run: Path) -> Checkpoint | None:
 
 def starting_progress(task: Task, checkpoint: Checkpoint | None) -> Progress:
     if checkpoint:
+        if (earlier := checkpoint.state["progress"]["total_steps"]) != task.total_steps:
+            log.warning(
+                "The run now has %d steps, not %d. Schedules that follow its length move with it: the rate's, "
+                "and any teacher's start, momentum and temperature.",
+                *(task.total_steps, earlier),
+            )
         return replace(Progress(**checkpoint.state["progress"]), total_steps=task.total_steps)
     return Progress(task.total_steps, task.steps_per_epoch, evaluation_due=task.settings.eval.at_start)
 
@@ -103,7 +109,8 @@ def check_same_data(checkpoint: Checkpoint, settings: Settings, fingerprint: str
             f"{settings.run.dir} was trained on other scans, splits or labels:\n"
             f"  data.store: was {checkpoint.state['settings']['data.store']} ({checkpoint.state['fingerprint'][:12]}), "
             f"is now {settings.data.store} ({fingerprint[:12]})\n"
-            f"Use the same store, or choose a new run.dir with model.init_from={settings.run.dir}."
+            "Use the same store (and task.unlabelled, if any), "
+            f"or choose a new run.dir with model.init_from={settings.run.dir}."
         )
 
 

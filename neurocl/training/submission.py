@@ -6,11 +6,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from neurocl.config.settings import Settings
 from neurocl.data.store import open_store
 from neurocl.engine.backend.zero_config import complete_zero_config, find_zero_config
 from neurocl.errors import NeuroclError
-from neurocl.registry import HOOKS
+from neurocl.registry import ENCODERS, HOOKS
 from neurocl.slurm.client import queue, queued_job
 from neurocl.slurm.options import Allocation
 from neurocl.slurm.script import write_script
@@ -65,6 +67,10 @@ def _has_work(keys: Mapping[str, Any], allocation: Allocation) -> bool:
     if settings.data.store is None and not (checkpoint and made.is_dir()):
         return True
     task = task_of(keys)(settings, open_store(settings.data.store or made))
+    if settings.model.name in ENCODERS.built_in:
+        # Without storage, which a login node may not have. A user's network may need real values for its trial pass.
+        with torch.device("meta"):
+            task.build_model()
     if checkpoint:
         check_same_data(checkpoint, settings, task.fingerprint())
     return not starting_progress(task, checkpoint).finished

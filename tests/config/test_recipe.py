@@ -123,3 +123,10 @@ def test_another_family_of_encoder_drops_the_recipes_shape():
     vit, resnet = (settings_of("pretrain-cpu", "data.store=S", f"model.name={name}") for name in ("vit-s", "resnet18"))
     assert (vit.model.name, vit.model.width, vit.model.regions) == ("vit-small", None, None)
     assert (resnet.model.width, resnet.model.stem) == (16, "light")
+
+
+def test_a_monai_network_keeps_the_shape_of_a_recipes_u_net():
+    before, after = (
+        settings_of("segment-few-cpu", "data.store=S", *more).model for more in ([], ["model.name=dynunet"])
+    )
+    assert (after.name, after.levels, after.stem_stride) == ("dynunet", before.levels, before.stem_stride)

@@ -13,6 +13,7 @@ from tests.every_task import TASK_NAMES, TinyRuns, without_noise
 from tests.pretend_cuda import driver, jobs
 from tests.pretend_cuda.tensors import MixedDevices
 from tests.runs import RESNET, VIT, history, status, update_error
+from tests.tasks.objectives import PRETRAINING, UNET
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not driver.POSSIBLE, reason="needs a recent CUDA build of torch")]
 
@@ -30,6 +31,13 @@ VARIANTS = {
         {"model.name": "segresnet", "task.swap_labels": [[17, 53]], "augment.flip.probability": 1},
     ),
     "decoder": ("segmentation", VIT),
+    "masked_unet": ("masked", PRETRAINING["masked unet"]),
+    "hybrid_rotary_chunks": ("hybrid", PRETRAINING["hybrid vit"] | {"train.chunk_size": 4}),
+    "teacher": (
+        "segmentation",
+        UNET
+        | {"task.teacher_start": 0, "task.mirror": True, "task.swap_labels": [[17, 53]], "augment.flip.probability": 1},
+    ),
 }
 CASES = {name: (name, {}) for name in TASK_NAMES} | VARIANTS
 # A step waits for the device once, to read its figures. These cases wait more often, for the reason given.
@@ -53,7 +61,8 @@ def runs(small_store, tmp_path_factory):
 
 def keys_of(runs, case, name, *changes):
     task, own = CASES[case]
-    return runs.keys(task, f"{case}-{name}", {"optim.name": "adamw", "optim.lr": 1e-4}, own, *changes)
+    keys = runs.keys(task, f"{case}-{name}", {"optim.name": "adamw", "optim.lr": 1e-4}, own, *changes)
+    return keys | ({"task.unlabelled": keys["data.store"]} if case == "teacher" else {})
 
 
 def assert_waits(journal, case):

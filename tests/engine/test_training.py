@@ -20,7 +20,7 @@ from neurocl.losses import eps_sup_info_nce
 from neurocl.system.cores import allowed_cores
 from neurocl.tasks.contrastive.task import Contrastive
 from neurocl.training.run import build_loop, train
-from tests.runs import RESNET, final_tensors, history, initial_model, relative_error, small_run, status
+from tests.runs import RESNET, build_task, final_tensors, history, initial_model, relative_error, small_run, status
 
 
 def test_cached_gradients_with_dropout_are_those_of_the_reported_loss(small_store, tmp_path):
@@ -150,3 +150,10 @@ def test_a_recipe_of_the_user_in_the_run_folder_is_not_overwritten(small_store, 
     with pytest.raises(NeuroclError, match="would overwrite"):
         train(small_run(small_store, tmp_path))
     assert (tmp_path / "config.yaml").read_text() == "base: demo\n"
+
+
+def test_first_views_can_go_unaugmented(small_store, tmp_path):
+    task = build_task(small_run(small_store, tmp_path, {"task.augment_first_view": False, "sampler.max_real_scans": 1}))
+    loaded = task.load(0, range(2))
+    first, second = task.augment(loaded).inputs["volumes"] - loaded.inputs["volumes"]
+    assert not first.any() and second.any()

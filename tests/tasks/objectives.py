@@ -23,5 +23,9 @@ PRETRAINING = {
     "hybrid unet": UNET | {"task.name": "hybrid", "model.stem_stride": 2, "task.cube": 4},
     "distillation vit": DROPPING_VIT | FEW_PROTOTYPES,
 }
-TAUGHT = {"task.name": "segmentation", "task.patch": [16, 16, 16], "task.margin": 2, "task.teacher_start": 0.3}
-TAUGHT |= {"task.teacher_momentum": 0.5, "train.batch_size": 5, "augment.affine.shift_mm": 2}
+PATCHES = {"task.name": "segmentation", "task.patch": [16, 16, 16], "task.margin": 2}
+PATCHES |= {"train.batch_size": 5, "augment.affine.shift_mm": 2}
+
+
+def taught_on(store):
+    return {"task.unlabelled": store, "task.teacher_start": 0.3, "task.teacher_momentum": 0.5}

@@ -15,7 +15,7 @@ from neurocl.models.saved.loading import open_model
 from neurocl.training.run import train
 from tests.runs import assert_bitwise_equal, build_task, final_tensors, history, initial_model, small_run
 from tests.segmented import write_cases
-from tests.tasks.objectives import TAUGHT, UNET
+from tests.tasks.objectives import PATCHES, UNET, taught_on
 from tests.tasks.test_objectives import assert_the_step_follows
 
 
@@ -32,12 +32,12 @@ def store(cases):
 @pytest.fixture
 def keys(store, tmp_path):
     return lambda name, *changes: small_run(
-        store.path, tmp_path / name, TAUGHT, UNET, {"train.batch_size": 2}, *changes
+        store.path, tmp_path / name, PATCHES, UNET, {"train.batch_size": 2}, *changes
     )
 
 
 def test_the_loss_is_that_of_the_teachers_labels_on_swapped_blocks(keys, store):
-    taught = {"task.unlabelled": store.path, "task.teacher_start": 0, "train.steps": 1, "task.mirror": True}
+    taught = taught_on(store.path) | {"task.teacher_start": 0, "train.steps": 1, "task.mirror": True}
     run = keys("run", taught, {"augment.flip.probability": 0.5, "task.swap_labels": [[17, 53]]})
     task, model = build_task(run), initial_model(run)
     batch = task.augment(task.load(0, range(2)))
@@ -76,7 +76,7 @@ def test_images_and_labels_swap_the_same_block(keys, store):
 
 
 def test_until_the_teacher_starts_the_two_arms_are_the_same(keys, store):
-    arms = [keys("alone", {"task.mixed_views": True}), keys("taught", {"task.unlabelled": store.path})]
+    arms = [keys("alone", {"task.mixed_views": True}), keys("taught", taught_on(store.path))]
     alone, taught = ([line["loss"] for line in history(neurocl.train(None, arm))[:3]] for arm in arms)
     assert alone[0] == taught[0] and alone[1] != taught[1]
     model = neurocl.export(arms[1]["run.dir"], arms[1]["run.dir"] + "-model")
@@ -145,3 +145,9 @@ def test_merging_or_dropping_labels_equals_editing_the_files(change, becomes, ke
     assert_bitwise_equal(*runs)
     reports = [neurocl.evaluate(run, own, run / "report") for run, own in zip(runs, (store, plain), strict=True)]
     assert reports[0]["summary"] == reports[1]["summary"]
+
+
+def test_a_start_that_saw_the_validation_scans_is_named(keys, caplog):
+    first = neurocl.train(None, keys("first", {"train.steps": 1}))
+    train(keys("fold", {"model.init_from": first, "task.fold": 0, "train.steps": 1}))
+    assert "of the validation scans, which may flatter it" in caplog.text

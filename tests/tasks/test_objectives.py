@@ -74,6 +74,14 @@ def test_hidden_voxels_do_not_reach_the_output(name, small_store, tmp_path):
     assert not volumes.grad[hidden].any() and volumes.grad[~hidden].any()
 
 
+def test_noise_does_not_fill_a_background_that_is_to_be_ignored(small_store, tmp_path):
+    _, task, _, _ = first_step(small_store, tmp_path, UNET, {"task.name": "masked", "task.ignore_background": True})
+    loaded = task.load(0, range(4))
+    loaded.inputs["volumes"][:, :, :8] = 0
+    counted = task.augment(loaded).targets["counted"]
+    assert not counted[:, :, :5].any() and counted[:, :, 10:].any()
+
+
 def test_a_vit_runs_on_the_visible_tokens_only(small_store, tmp_path):
     _, _, model, batch = first_step(small_store, tmp_path, PRETRAINING["masked vit"])
     shapes = []
@@ -193,6 +201,7 @@ def test_a_network_that_ignores_its_input_is_a_collapse(name, changes, words, sm
         ({"task.name": "masked", "task.cube": 3}, "hides whole patches"),
         ({"task.name": "masked", "task.mask_ratio": 0.99}, "shows 0 of a view's 12 patches"),
         (UNET | {"task.name": "hybrid", "task.decoder_depth": 1}, "is for a ViT"),
+        ({"task.name": "distillation", "task.token_weight": 0, "task.mask_ratio": 0.5}, "mask_ratio has no effect"),
         ({"task.name": "distillation", "task.mask_ratio": 0.01}, "would hide none or all"),
         ({"task.name": "distillation", "model.name": "tests.extending.networks:Small"}, "task.local_views=0"),
     ],

@@ -8,7 +8,7 @@ from neurocl.training.run import build_loop, train
 from tests.every_task import TinyRuns
 from tests.launching import on_ranks
 from tests.runs import assert_bitwise_equal, assert_same_update, small_run, status, train_each
-from tests.tasks.objectives import DROPPING_VIT, PRETRAINING, TAUGHT, UNET
+from tests.tasks.objectives import DROPPING_VIT, PATCHES, PRETRAINING, UNET, taught_on
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +34,7 @@ def layouts(name):
 def keys(small_store, tmp_path_factory):
     folder = tmp_path_factory.mktemp("objectives")
     segmented = TinyRuns(small_store, folder).segmentation()["data.store"]
-    taught = TAUGHT | {"data.store": segmented, "task.unlabelled": segmented, "task.overlap": 0}
+    taught = PATCHES | taught_on(segmented) | {"data.store": segmented, "task.overlap": 0}
     recipes = PRETRAINING | {name: taught | network for name, network in SEGMENTERS.items()}
     return lambda name, run, *changes: small_run(small_store, folder / f"{name}-{run}", recipes[name], *changes)
 

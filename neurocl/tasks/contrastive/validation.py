@@ -104,7 +104,7 @@ class FixedViews:
     def _embed(self, model: Any, slots: range, device: torch.device) -> list[tuple[Tensor, Tensor]]:
         task, spacing = self._task, self._task.store.preprocessing.spacing
         volumes = read_volumes(task.store, [self._rows[slot] for slot in slots]).to(device)
-        features = model.encoder(mild_views(volumes, slots, spacing, task.skips_background))
+        features = model.encoder(mild_views(volumes, slots, spacing, task.keeps_background))
         return [(features.cpu(), model.project(features).cpu())]
 
     def evaluate(self, model: Any, device: torch.device) -> dict[str, float]:

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 from torch import Tensor, nn
 
 from neurocl.augment.draw import Draw, draw_view
@@ -45,6 +45,12 @@ class DistillationOptions(CropOptions):
     teacher_temperature: tuple[PositiveFloat, PositiveFloat] = (0.04, 0.07)
     teacher_momentum: BelowOne = 0.992
     centre_momentum: BelowOne = 0.9
+
+    @model_validator(mode="after")
+    def _check_used(self) -> Self:
+        self.refuse_unless(self.token_weight, "a task.token_weight", "mask_ratio")
+        self.refuse_unless(self.local_views, "task.local_views", "local_patch")
+        return self
 
 
 class DistillationSettings(EncoderTaskSettings):
@@ -162,7 +168,7 @@ class Distillation(CropTask):
         for place in share(len(rows)):
             twice, spacing = self.central([rows[place]] * 2, device), self.store.preprocessing.spacing
             mine.append(
-                model.encoder(mild_views(twice, [2 * place, 2 * place + 1], spacing, self.skips_background)).cpu()
+                model.encoder(mild_views(twice, [2 * place, 2 * place + 1], spacing, self.keeps_background)).cpu()
             )
         return {"val_top1": mutual_top1(torch.cat(gather_lists(mine))), "val_gallery": len(rows)}
 

@@ -1,13 +1,14 @@
 """What the tasks share that reconstruct hidden voxels."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from neurocl.models.saved.loading import SavedModel
 from neurocl.models.saved.transfer import take_part
+from neurocl.tasks.encoder_task import EncoderTask
 from neurocl.tasks.masked.masking import Masking, MaskOptions
 from neurocl.tasks.masked.model import Reconstructor
 
@@ -16,6 +17,10 @@ _COLLAPSED_DETAIL = 0.01
 
 class Reconstructing(EncoderTask):
     Model: ClassVar[type[Reconstructor]] = Reconstructor
+
+    @property
+    def keeps_background(self) -> bool:
+        return super().keeps_background or self.settings.task.ignore_background
 
     def build_model(self) -> nn.Module:
         model = self.Model(self.build_encoder(), self.channels, self.settings.task)

@@ -43,6 +43,7 @@ class SegmentationSettings(Settings):
     @model_validator(mode="after")
     def _check_labels(self) -> Self:
         task = self.task
+        task.refuse_unless(task.unlabelled, "task.unlabelled", "teacher_start", "teacher_momentum")
         if task.mirror and not self.augment.flip.probability:
             raise ValueError("task.mirror needs a model that trains on flips. Set augment.flip.probability=0.5")
         swapped = [value for pair in task.swap_labels for value in pair]

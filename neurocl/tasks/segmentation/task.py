@@ -128,6 +128,7 @@ class Segmentation(Task):
         return model
 
     def initialise(self, model: Any, saved: SavedModel) -> set[str]:
+        self.warn_if_seen(saved, self.val_rows)
         if "segmenter" in saved.card:
             theirs, ours = segmenter_card(saved).values, self.segmenter.values
             if theirs == ours:

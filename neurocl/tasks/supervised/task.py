@@ -152,8 +152,7 @@ class Supervised(EncoderTask):
             batches = (self.load(step, slots).map(lambda tensor: tensor.to(device)) for step in range(16))
             model.to(device).train().standardise(self.augment(batch).inputs["volumes"] for batch in batches)
             model.cpu()
-        if seen := len(set(map(self.store.digest, self._validation_rows)) & set(saved.card.seen.scans)):
-            log.warning("%s was trained on %d of the validation scans, which may flatter it.", saved.path, seen)
+        self.warn_if_seen(saved, self._validation_rows)
         return loaded
 
     def load(self, step: int, slots: range) -> Batch:
