@@ -121,7 +121,7 @@ def test_single_script_flags(monkeypatch, caplog):
 
 def test_another_family_of_encoder_drops_the_recipes_shape():
     vit, resnet = (settings_of("pretrain-cpu", "data.store=S", f"model.name={name}") for name in ("vit-s", "resnet18"))
-    assert (vit.model.name, vit.model.width, vit.model.regions) == ("vit-small", None, None)
+    assert (vit.model.name, vit.model.width, vit.flat().get("model.regions")) == ("vit-small", None, None)
     assert (resnet.model.width, resnet.model.stem) == (16, "light")
 
 

@@ -132,9 +132,12 @@ def _on_host(operator, args, kwargs):
     args, kwargs = tree_map_only(DeviceTensor, lambda tensor: tensor.on_host, (args, kwargs))
     if kwargs.get("device") is not None:
         kwargs["device"] = torch.device("cpu")
-    if operator.overloadpacket not in _CONVOLUTIONS or args[0].dtype == torch.float32:
+    if (
+        operator.overloadpacket not in (*_CONVOLUTIONS, aten.avg_pool3d, aten.avg_pool3d_backward)
+        or args[0].dtype == torch.float32
+    ):
         return operator(*args, **kwargs)
-    # A CPU's half-precision convolutions are slow, and on tiny maps not always finite.
+    # A CPU's half-precision convolutions are slow, and on tiny maps not always finite. It has no such pooling.
     result = operator(*tree_map_only(torch.Tensor, lambda tensor: tensor.float(), args), **kwargs)
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(args[0].dtype), result)
 

@@ -148,6 +148,6 @@ def test_merging_or_dropping_labels_equals_editing_the_files(change, becomes, ke
 
 
 def test_a_start_that_saw_the_validation_scans_is_named(keys, caplog):
-    first = neurocl.train(None, keys("first", {"train.steps": 1}))
+    first = neurocl.train(None, keys("first", {"task.fold": 1, "train.steps": 1}))
     train(keys("fold", {"model.init_from": first, "task.fold": 0, "train.steps": 1}))
     assert "of the validation scans, which may flatter it" in caplog.text
