@@ -4,14 +4,15 @@ The public names are listed in docs/api.md. Heavy ones load on first use, so tha
 """
 
 from importlib import import_module
-from importlib.metadata import version
 from typing import Any
 
 from neurocl.api import embed, evaluate, export, load_encoder, load_model, predict, prepare, train
 from neurocl.errors import NeuroclError
+from neurocl.version import __version__
 
 __all__ = [
     "NeuroclError",
+    "__version__",
     "distributed",
     "embed",
     "evaluate",
@@ -25,7 +26,6 @@ __all__ = [
     "prepare",
     "train",
 ]
-__version__ = version("neurocl")
 
 
 def __getattr__(name: str) -> Any:

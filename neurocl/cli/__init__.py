@@ -4,13 +4,13 @@ import io
 import os
 import sys
 from importlib import import_module
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
 from neurocl.errors import NeuroclError
 from neurocl.system.messages import show_messages
+from neurocl.version import __version__
 
 COMMANDS = (
     "demo",
@@ -29,7 +29,7 @@ COMMANDS = (
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"neurocl {version('neurocl')}")
+        print(f"neurocl {__version__}")
         raise typer.Exit
 
 

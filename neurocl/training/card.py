@@ -1,11 +1,11 @@
 """The card of a new run."""
 
 import logging
-from importlib.metadata import version
 
 from neurocl.engine.task import Task
 from neurocl.models.saved.card import ModelCard, Parent, Seen
 from neurocl.models.saved.loading import SavedModel
+from neurocl.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +15,7 @@ _PROVENANCE = ("run.seed", "train.steps", "train.epochs", "train.batch_size", "o
 
 def build_card(task: Task, parent: SavedModel | None) -> ModelCard:
     card = ModelCard(
-        neurocl=version("neurocl"),
+        neurocl=__version__,
         task=task.settings.task.name,
         result=task.result,
         preprocessing=task.store.preprocessing,

@@ -15,8 +15,9 @@ from rich.filesize import decimal
 
 from neurocl.slurm.client import ask
 from neurocl.system.cores import allowed_cores
+from neurocl.version import __version__
 
-_PACKAGES = ("neurocl", "torch", "torchvision", "accelerate", "timm", "monai", "nibabel", "safetensors")
+_PACKAGES = ("torch", "torchvision", "accelerate", "timm", "monai", "nibabel", "safetensors")
 _LITTLE_DISK = 10**9
 
 
@@ -37,7 +38,7 @@ def _import_error(module: str) -> str | None:
 
 
 def _versions() -> Iterator[Finding]:
-    found = [f"Python {platform.python_version()}"]
+    found = [f"Python {platform.python_version()}", f"neurocl {__version__}"]
     for package in _PACKAGES:
         try:
             found.append(f"{package} {version(package)}")
