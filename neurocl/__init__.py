@@ -6,16 +6,30 @@ The public names are listed in docs/api.md. Heavy ones load on first use, so tha
 from importlib import import_module
 from typing import Any
 
-from neurocl.api import embed, evaluate, export, load_encoder, load_model, predict, prepare, train
+from neurocl.api import (
+    compare,
+    embed,
+    evaluate,
+    explain,
+    export,
+    load_encoder,
+    load_model,
+    predict,
+    prepare,
+    study,
+    train,
+)
 from neurocl.errors import NeuroclError
 from neurocl.version import __version__
 
 __all__ = [
     "NeuroclError",
     "__version__",
+    "compare",
     "distributed",
     "embed",
     "evaluate",
+    "explain",
     "export",
     "extend",
     "load_encoder",
@@ -24,6 +38,7 @@ __all__ = [
     "open_store",
     "predict",
     "prepare",
+    "study",
     "train",
 ]
 

@@ -87,13 +87,16 @@ def evaluate(
 ) -> dict[str, Any]:
     """Write the model's report into `out`, and return what its results.json holds."""
     from neurocl.data.prepare.source import require_preprocessing
-    from neurocl.data.store import open_store
+    from neurocl.data.store import is_store, open_store
+    from neurocl.errors import NeuroclError
     from neurocl.models.saved.loading import open_trusted
     from neurocl.registry import TASKS
 
     show_messages(unless_configured=True)
     saved, scans = open_trusted(Path(model), trust), open_store(Path(store))
     require_preprocessing(scans, saved.preprocessing)
+    if is_store(Path(out)):
+        raise NeuroclError(f"--out {out} is a store, which has a report.html of its own. Choose another folder.")
     targets = [target] if isinstance(target, str) else target
     TASKS.find(saved.card.task).report(saved, scans, Path(out), targets, include_seen)
     return json.loads((Path(out) / "results.json").read_text())
@@ -112,6 +115,51 @@ def predict(model: PathLike, source: PathLike, out: PathLike, *, trust: bool = F
         raise NeuroclError(f"--{name} does not apply to a {saved.card.task} model.")
     task.predict(saved, Path(source), Path(out), task.Prediction.parse(given))
     return Path(out)
+
+
+def explain(
+    model: PathLike, source: PathLike, out: PathLike, *, masks: PathLike | None = None, trust: bool = False
+) -> Path:
+    """Write a saliency map of each scan, their mean and a page into `out`, and return that folder."""
+    from neurocl.models.saved.loading import open_trusted
+    from neurocl.registry import TASKS
+
+    show_messages(unless_configured=True)
+    saved, folder = open_trusted(Path(model), trust), Path(out)
+    TASKS.find(saved.card.task).explain(saved, Path(source), folder, None if masks is None else Path(masks))
+    return folder
+
+
+def study(
+    recipe: PathLike | None,
+    keys: Mapping[str, Any] | None = None,
+    *,
+    out: PathLike,
+    pretrained: PathLike | Sequence[PathLike] = (),
+    **options: Any,
+) -> dict[str, Any]:
+    """Start or continue a study here, and return what its results.json holds; if it was paused, nothing.
+
+    `pretrained` is the flag `--from`. The options are the others of `neurocl study`, as in `labelled=[2, 8, "all"]`.
+    """
+    from neurocl.config.recipe import read_keys
+    from neurocl.studies.options import read_options
+    from neurocl.studies.running import run_study
+
+    show_messages(unless_configured=True)
+    models = [pretrained] if isinstance(pretrained, str | os.PathLike) else pretrained
+    paths = {name: Path(value) if isinstance(value, os.PathLike) else value for name, value in options.items()}
+    return run_study(
+        read_keys(recipe, keys or {}), Path(out), read_options(paths | {"pretrained": [*map(Path, models)]})
+    )
+
+
+def compare(runs: Sequence[PathLike], out: PathLike | None = None) -> "pd.DataFrame":
+    """Show how runs differ, and return a row of final scores for each. With `out`, also write a page."""
+    from neurocl.training.comparison import compare_runs
+
+    show_messages(unless_configured=True)
+    return compare_runs([*map(Path, runs)], None if out is None else Path(out))
 
 
 def load_model(path: PathLike, *, trust: bool = False) -> "TrainedModel":

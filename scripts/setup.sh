@@ -36,7 +36,7 @@ set_up() {
         fi
         # The first line about a package decides.
         { echo "$chosen"; cat "${files[@]}"; } | awk -F== 'NF == 2 && !seen[$1]++' >"$venv/constraints.txt"
-        "$python" -m pip install --quiet --constraint "$venv/constraints.txt" --editable ".[$extras]"
+        "$python" -m pip install --quiet --constraint "$venv/constraints.txt" --editable ".[$extras]" || return 1
         echo "$wanted" >"$stamp"
     fi
     PATH="$(cd "$venv/bin" && pwd):$PATH"

@@ -23,14 +23,19 @@ def test_from_scans_to_predictions_in_python(small_store, tmp_path):
     assert neurocl.load_model(pretrained)(store[0][None]).shape == (1, 128)
 
     exposures = pd.Series(open_model(tmp_path / "model").card.seen.exposures(map(store.digest, range(len(store)))))
-    assert exposures.value_counts().to_dict() == {"with labels": 20, "without labels": 54}
-    assert exposures[store.rows("val", "test")].isna().all()
+    assert exposures.value_counts().to_dict() == {
+        "with labels": 20,
+        "without labels": 54,
+        "in validation": 16,
+        "not at all": 16,
+    }
+    assert set(exposures[store.rows("test")]) == {"not at all"}
 
 
 def test_what_an_earlier_card_does_not_say_stays_unknown():
     seen = Seen(scans=["a", "b"]) | Seen(scans=["a", "b", "c"], with_labels=["a"], without_labels=["b", "c"])
-    assert seen.exposures("abcd") == ["with labels", "unknown", "without labels", None]
-    assert (seen | Seen(complete=False)).exposures("d") == ["unknown"]
+    assert seen.exposures("abcd") == ["with labels", "unknown", "without labels", "not at all"]
+    assert not (seen | Seen(complete=False)).complete
 
 
 def test_the_version(capsys):

@@ -34,6 +34,7 @@ class DataSettings(Section):
     store: Path | None = None
     synthetic: bool = False
     stage_to: str | None = None
+    splits: Path | None = None
 
 
 class RunSettings(Section):

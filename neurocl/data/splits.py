@@ -4,15 +4,17 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from pathlib import Path
+from typing import Literal, Self
 
 import numpy as np
 import pandas as pd
+from pydantic import TypeAdapter, ValidationError
 
 from neurocl.data.sampling.sampler import Stream, random_for
 from neurocl.data.store import Store
 from neurocl.data.tables.columns import SPLITS
-from neurocl.errors import NeuroclError
+from neurocl.errors import NeuroclError, some
 
 DEFAULT_FRACTIONS = (0.7, 0.15, 0.15)
 FOLDS = 5
@@ -88,6 +90,23 @@ class Splits:
         """As `subjects`, for a fraction of the training subjects and at least one."""
         available = self.subject.iloc[self.train].nunique()
         return self.subjects(min(max(round(fraction * available), 1), available), seed, strata)
+
+
+def split_as_in(file: Path | None, store: Store) -> Store:
+    """The store with the splits of `data.splits`, a JSON file of subjects."""
+    if file is None:
+        return store
+    try:
+        listed = TypeAdapter(dict[Literal["train", "val", "test"], list[str]]).validate_json(file.read_bytes())
+    except ValidationError as error:
+        shape = '{"train": ["a", "b"], "val": ["c"], "test": ["d"]}'
+        raise NeuroclError(f"data.splits={file}: {error.errors()[0]['msg']}. Write it as {shape}.") from None
+    split_of = {subject: split for split, subjects in listed.items() for subject in subjects}
+    if unknown := split_of.keys() - set(store.scans["subject"]):
+        raise NeuroclError(f"data.splits={file} names subjects that {store.path} lacks: {some(sorted(unknown))}.")
+    if twice := [subject for split, subjects in listed.items() for subject in subjects if split_of[subject] != split]:
+        raise NeuroclError(f"data.splits={file} has subjects in two splits: {some(twice)}.")
+    return store.with_splits(split_of)
 
 
 def link_subjects(subjects: pd.Series, digests: pd.Series) -> np.ndarray:

@@ -9,6 +9,7 @@ import pandas as pd
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
+from neurocl.data.detailed_phantom import DetailedHead
 from neurocl.data.tables.files import write_table
 
 VIEW_MM = np.array([184.0, 216.0, 184.0])
@@ -49,10 +50,9 @@ class _Anatomy:
         return cls(radii, waves, rng.uniform(0, 2 * np.pi, 6), ventricles, centre)
 
 
-def _scan(anatomy: _Anatomy, site: _Site, age: float, spacing: float, rng: np.random.Generator) -> nib.Nifti1Image:
-    shape = np.ceil(VIEW_MM / spacing).astype(int)
-    affine = nib.affines.from_matvec(np.eye(3) * spacing, -spacing * (shape - 1) / 2)
-    world = np.indices(shape, np.float32).reshape(3, -1) * np.float32(spacing) + affine[:3, 3:].astype(np.float32)
+def _plain_image(
+    anatomy: _Anatomy, site: _Site, world: np.ndarray, age: float, spacing: float, rng: np.random.Generator
+) -> np.ndarray:
     # Pose, calibration, shading and contrast differ at each visit, so that raw voxels do not give a subject away.
     radii = anatomy.radii * rng.uniform(0.96, 1.04, 3)
     pose = Rotation.from_rotvec(rng.uniform(-10, 10, 3), degrees=True).as_matrix() / radii[:, None]
@@ -78,6 +78,19 @@ def _scan(anatomy: _Anatomy, site: _Site, age: float, spacing: float, rng: np.ra
     image = np.zeros(near.shape, np.float32)
     shading = np.exp((site.bias + rng.normal(0, 0.15, 3)).astype(np.float32) @ world / 100)
     image[near] = np.maximum(signal, 0) ** np.float32(rng.uniform(0.75, 1.3)) * shading
+    return image
+
+
+def _scan(
+    anatomy: _Anatomy | DetailedHead, site: _Site, age: float, spacing: float, rng: np.random.Generator
+) -> nib.Nifti1Image:
+    shape = np.ceil(VIEW_MM / spacing).astype(int)
+    affine = nib.affines.from_matvec(np.eye(3) * spacing, -spacing * (shape - 1) / 2)
+    world = np.indices(shape, np.float32).reshape(3, -1) * np.float32(spacing) + affine[:3, 3:].astype(np.float32)
+    if isinstance(anatomy, DetailedHead):
+        image = anatomy.image(world, age, spacing, rng)
+    else:
+        image = _plain_image(anatomy, site, world, age, spacing, rng)
     image = ndimage.gaussian_filter(image.reshape(shape), site.blur_mm / spacing)
     image = np.abs(image + np.float32(site.noise) * rng.standard_normal(shape, np.float32))
     scan = nib.Nifti1Image((image * site.gain * rng.uniform(0.85, 1.15)).astype(np.int16), affine)
@@ -86,9 +99,19 @@ def _scan(anatomy: _Anatomy, site: _Site, age: float, spacing: float, rng: np.ra
 
 
 def write_cohort(
-    folder: Path, *, subjects: int = 96, visits: int = 2, sites: int = 3, spacing: float = 4.0, seed: int = 0
+    folder: Path,
+    *,
+    subjects: int = 96,
+    visits: int = 2,
+    sites: int = 3,
+    spacing: float = 4.0,
+    seed: int = 0,
+    detailed: bool = False,
 ) -> Path:
-    """Write the scans as NIfTI and return their manifest. A subject does not depend on how many others there are."""
+    """Write the scans as NIfTI and return their manifest. A subject does not depend on how many others there are.
+
+    A `detailed` cohort is the demo's: its brains age more visibly, and each visit is T1- or T2-weighted at random.
+    """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     scanners = [_Site.draw(np.random.default_rng([seed, 0, site])) for site in range(sites)]
@@ -96,10 +119,10 @@ def write_cohort(
     for number in range(subjects):
         rng = np.random.default_rng([seed, 1, number])
         male, first_age, days = rng.random() < 0.5, rng.uniform(20, 80), 0
-        anatomy, site = _Anatomy.draw(rng, male), number % sites
+        anatomy, site = (DetailedHead if detailed else _Anatomy).draw(rng, male), number % sites
         for visit in range(visits):
             subject, session, age = f"sub-{number + 1:03d}", f"ses-{visit + 1}", first_age + days / 365.25
-            name = f"{subject}_{session}_T1w.nii.gz"
+            name = f"{subject}_{session}{'' if detailed else '_T1w'}.nii.gz"
             _scan(anatomy, scanners[site], age, spacing, rng).to_filename(folder / name)
             rows.append((name, subject, session, f"site-{site + 1}", round(age, 2), "M" if male else "F", days))
             days += int(rng.integers(180, 900))

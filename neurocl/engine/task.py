@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -61,6 +62,8 @@ class Task(ABC):
     coupled: ClassVar[bool] = False
     # Which checkpoint stands for the run in `export`, `embed` and `predict`.
     result: ClassVar[Literal["latest", "best"]] = "latest"
+    # Whether a batch may be larger than the training set, as one of patches may.
+    repeats_scans: ClassVar[bool] = False
     # Whether labels shape the weights; None if the task does not say.
     uses_labels: bool | None = None
     # Frozen submodules, such as a teacher, each with the name of the one whose moving average it is.
@@ -71,6 +74,8 @@ class Task(ABC):
     # A subclass sets these two in `__init__`. `train_rows` are those whose voxels or labels shape the weights.
     steps_per_epoch: int
     train_rows: np.ndarray
+    # Those whose labels `evaluate` reads.
+    val_rows: np.ndarray = np.array([], int)
 
     def __init__(self, settings: Any, store: Store) -> None:
         self.settings, self.store, self.channels = settings, store, len(store.preprocessing.channels)
@@ -140,15 +145,22 @@ class Task(ABC):
         return hashlib.sha256(json.dumps([self.store.fingerprint, values]).encode()).hexdigest()
 
     def seen(self) -> Seen:
-        return seen_rows(self.store, self.train_rows, self.uses_labels)
+        seen = seen_rows(self.store, self.train_rows, self.uses_labels)
+        if self.is_steered_by_validation(self.settings):
+            seen.validation = sorted(set(map(self.store.digest, self.val_rows.tolist())))
+        return seen
+
+    @classmethod
+    def is_steered_by_validation(cls, settings: Settings) -> bool:
+        return cls.result == "best" or settings.eval.patience is not None or settings.optim.schedule == "plateau"
 
     def initialise(self, model: nn.Module, saved: SavedModel) -> set[str]:
         """Take over the weights of `model.init_from`, and return the names of those that were loaded."""
         saved.encoder_card()
         return take_part(model, "encoder", saved, self.channels)
 
-    def warn_if_seen(self, saved: SavedModel, validation_rows: np.ndarray) -> None:
-        if seen := len(set(map(self.store.digest, validation_rows.tolist())) & set(saved.card.seen.scans)):
+    def warn_if_seen(self, saved: SavedModel) -> None:
+        if seen := len(set(map(self.store.digest, self.val_rows.tolist())) & set(saved.card.seen.scans)):
             log.warning("%s was trained on %d of the validation scans, which may flatter it.", saved.path, seen)
 
     def rebuilt_weights(self, model: nn.Module) -> set[str]:
@@ -164,6 +176,27 @@ class Task(ABC):
     def predict(cls, saved: SavedModel, source: Path, out: Path, options: Any) -> None:
         """`neurocl predict`. `options` is the task's `Prediction`."""
         raise NeuroclError(f"A {saved.card.task} model predicts nothing. Use `neurocl embed`, or fine-tune it.")
+
+    @classmethod
+    def strata(cls, settings: Any, store: Store) -> np.ndarray:
+        """`neurocl study`: for each scan its class, 0 where there are no classes, and NaN without a label."""
+        raise NeuroclError(
+            f"A study scores classes, values or masks from scans alone, which task.name={settings.task.name} lacks. "
+            "Give a recipe such as `finetune` or `segment-few-cpu`, and the pretrained model as --from."
+        )
+
+    @classmethod
+    def cases(cls, saved: SavedModel, store: Store, rows: np.ndarray) -> pd.DataFrame:
+        """`neurocl study`: for each of the rows `dice`, or `truth`, `prediction` and each class's `p_NAME`."""
+        raise NotImplementedError
+
+    @classmethod
+    def explain(cls, saved: SavedModel, source: Path, out: Path, masks: Path | None) -> None:
+        """`neurocl explain`."""
+        raise NeuroclError(
+            f"A saliency map explains a predicted class or value, and a {saved.card.task} model gives none. "
+            "Give a model that the recipe `finetune` trained."
+        )
 
     @classmethod
     def report(cls, saved: SavedModel, store: Store, out: Path, targets: Sequence[str], include_seen: bool) -> None:

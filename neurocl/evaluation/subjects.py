@@ -31,7 +31,7 @@ def audit_subjects(store: Store, seen: Seen) -> pd.DataFrame:
     digests = pd.Series([store.digest(row) for row in range(len(store))])
     ids, person = pd.factorize(store.scans["subject"])[0], link_subjects(store.scans["subject"], digests)
     matches = {
-        "by_scan": digests.isin(seen.scans),
+        "by_scan": digests.isin([*seen.scans, *seen.validation]),
         "by_id": store.scans["subject"].isin(seen.subjects or ()),
     }
     found = {name: np.isin(person, person[match]) for name, match in matches.items()}
@@ -97,7 +97,7 @@ def choose_sample(store: Store, seen: Seen, include_seen: bool = False, columns:
     # An export holds no IDs, so there only the split can tell a leak from the model's own training subjects.
     unexpected = (
         ~store.scans["subject"].isin(seen.subjects) if seen.subjects is not None else store.scans["split"] != "train"
-    )
+    ) & ~audit_subjects(store, Seen(scans=seen.validation))["by_scan"]
     counts = {
         "scans": len(chosen),
         "subjects": int(chosen["person"].nunique()),

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from PIL import Image
 
-_THUMBNAIL_SIDE = 112
+_THUMBNAIL_SIDE, _HEAT_SIDE = 112, 256
 _TINTS = np.array([[230, 60, 50], [60, 170, 240], [250, 200, 40], [80, 200, 110], [200, 110, 230]])
 
 
@@ -58,3 +58,14 @@ def thumbnail(voxels: np.ndarray, labels: np.ndarray | None = None, values: Sequ
     size, encoded = (3 * _THUMBNAIL_SIDE, len(strips) * _THUMBNAIL_SIDE), io.BytesIO()
     Image.fromarray(tile(strips)).resize(size, Image.Resampling.BILINEAR).save(encoded, "JPEG", quality=80)
     return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
+
+
+def heat_picture(scan: np.ndarray, heat: np.ndarray) -> Image.Image:
+    """Three planes through the peak of `heat`, which goes from clear over red to yellow."""
+    centre = [int(index) for index in np.unravel_index(heat.argmax(), heat.shape)]
+    level = planes(heat / (heat.max() or 1), centre)[..., None]
+    colour = np.clip(level * [3, 1.6, 0] - [0, 0.7, 0], 0, 1) * 255
+    cells = grey(planes(scan, centre)) * (1 - 0.8 * level) + 0.8 * level * colour
+    return Image.fromarray(tile([cells]).astype(np.uint8)).resize(
+        (3 * _HEAT_SIDE, _HEAT_SIDE), Image.Resampling.BILINEAR
+    )

@@ -22,6 +22,12 @@ def ask(*command: str) -> str:
     return answer.stdout.strip() if answer.returncode == 0 else ""
 
 
+def addressed(job: str) -> str:
+    """This job's ID for Slurm's commands. To them, that of an array's last element means the whole array."""
+    element = os.environ.get("SLURM_ARRAY_TASK_ID")
+    return f"{job}_{element}" if job == os.environ.get("SLURM_ARRAY_JOB_ID") and element else job
+
+
 def queue(
     run: Path, script: Path, *arguments: str, options: tuple[str, ...] = (), variables: Mapping[str, str] = os.environ
 ) -> str:

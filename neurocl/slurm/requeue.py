@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from neurocl.errors import NeuroclError
-from neurocl.slurm.client import ask, queue
+from neurocl.slurm.client import addressed, ask, queue
 from neurocl.storage.status import STOP_FILE, read_status
 
 
@@ -44,7 +44,7 @@ def refusal(job: EndedJob) -> Refusal | None:
     if status["state"] != "paused":
         return Refusal(f"the run failed ({status['reason'] or 'it was killed'})", failed=True)
     if job.received == "TERM":
-        if ask("squeue", "-h", "-t", "all", "-j", job.id, "-o", "%r") != "TimeLimit":
+        if ask("squeue", "-h", "-t", "all", "-j", addressed(job.id), "-o", "%r") != "TimeLimit":
             return Refusal("the job was cancelled or preempted")
     elif status["reason"] == "signal":
         return Refusal("the run was paused by a signal")

@@ -30,7 +30,7 @@ def _with_variables(text: str) -> str:
     return "".join(f'"{part}"' if index % 2 else shlex.quote(part) for index, part in enumerate(parts) if part)
 
 
-def _directives(run: Path, allocation: Allocation) -> list[str]:
+def directives(run: Path, allocation: Allocation) -> list[str]:
     if "\\" in str(run):
         raise NeuroclError(f"Slurm cannot write its log to {run}. Choose a run.dir without a backslash.")
     gpus = allocation.gpus_per_node
@@ -58,7 +58,7 @@ def write_script(keys: Mapping[str, Any], allocation: Allocation, python: str = 
     environment = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     environment.filters["quote"] = lambda value: shlex.quote(str(value))
     return environment.from_string(Path(__file__).with_name("job.sbatch.jinja").read_text()).render(
-        directives=_directives(run, allocation),
+        directives=directives(run, allocation),
         allocation=allocation,
         run=run,
         python=python,

@@ -22,6 +22,7 @@ FREE = (
     "data.store",
     "data.synthetic",
     "data.stage_to",
+    "data.splits",
     "task.unlabelled",
     "run.dir",
     "budget.",

@@ -4,11 +4,17 @@ import time
 from pathlib import Path
 
 from neurocl.config.durations import clock
-from neurocl.errors import NeuroclError
+from neurocl.errors import NeuroclError, some
 from neurocl.slurm.client import queued_job
 from neurocl.storage.checkpoint import list_checkpoints
 from neurocl.storage.claim import owner_of
 from neurocl.storage.status import STATUS_FILE, STOP_FILE, read_status
+from neurocl.training.history import Line, best_line, is_validation, read_history
+
+
+def _figures(line: Line) -> str:
+    figures = [f"{name} {value:.4g}" for name, value in line.items() if name != "step" and value is not None]
+    return f"step {line['step']}: {some(figures, 6)}"
 
 
 def describe(run: Path) -> dict[str, str]:
@@ -29,6 +35,13 @@ def describe(run: Path) -> dict[str, str]:
         lines["progress"] = f"step {step} of {total} ({100 * step // total}%)"
         if state != "finished" and (pace := status["seconds_per_step"]):
             lines["time left"] = f"about {clock(max(total - step, 0) * pace)} of training, at {pace:.3g} s a step"
+    history = read_history(run, only_validation=True)
+    found = {
+        "training": [line for line in history if not is_validation(line)][-1:],
+        "validation": [*filter(is_validation, history)][-1:],
+        "best": [*filter(None, [best_line(run, history)])],
+    }
+    lines |= {topic: _figures(line) for topic, own in found.items() for line in own}
     lines["checkpoint"] = str(checkpoints[-1].path) if checkpoints else "none yet"
     if job := queued_job(run):
         lines["slurm"] = job

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 from neurocl.config.settings import Settings
+from neurocl.data.splits import split_as_in
 from neurocl.data.store import INDEX, SHARDS, Store, checksum, open_store
 from neurocl.distributed.ranks import on_leaders
 from neurocl.errors import NeuroclError
@@ -62,4 +63,6 @@ def open_run_store(settings: Settings) -> Store:
         log.info("No data.store given: training on a synthetic cohort.")
         path = on_leaders(lambda: make_synthetic_store(settings.run.dir / "synthetic"))
     store = open_store(path)
-    return open_store(_stage(store, settings.data.stage_to)) if settings.data.stage_to else store
+    if settings.data.stage_to:
+        store = open_store(_stage(store, settings.data.stage_to))
+    return split_as_in(settings.data.splits, store)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from neurocl.config.settings import Settings
+from neurocl.data.splits import split_as_in
 from neurocl.data.store import open_store
 from neurocl.engine.backend.zero_config import complete_zero_config, find_zero_config
 from neurocl.errors import NeuroclError
@@ -66,7 +67,7 @@ def _has_work(keys: Mapping[str, Any], allocation: Allocation) -> bool:
     made = settings.run.dir / "synthetic" / "store"
     if settings.data.store is None and not (checkpoint and made.is_dir()):
         return True
-    task = task_of(keys)(settings, open_store(settings.data.store or made))
+    task = task_of(keys)(settings, split_as_in(settings.data.splits, open_store(settings.data.store or made)))
     if settings.model.name in ENCODERS.built_in:
         # Without storage, which a login node may not have. A user's network may need real values for its trial pass.
         with torch.device("meta"):

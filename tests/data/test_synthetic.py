@@ -1,5 +1,6 @@
 import numpy as np
 
+from neurocl.data.detailed_phantom import DetailedHead
 from neurocl.data.images.volumes import read_volume
 from neurocl.data.synthetic import write_cohort
 from neurocl.data.tables.files import read_table
@@ -25,3 +26,18 @@ def test_the_cohort_carries_identity_and_age(tmp_path):
     assert 0.3 < (similarity.argmax(1) == np.arange(48) ^ 1).mean() < 0.95
     around_ventricles = voxels[:, 9:15, 10:18, 10:15].mean((1, 2, 3))
     assert np.corrcoef(around_ventricles, store.label("age"))[0, 1] < -0.3
+
+
+def test_a_detailed_brain_gives_way_to_fluid_with_age():
+    head, points = DetailedHead.draw(np.random.default_rng(0), male=True), np.mgrid[-1:1:30j, -1:1:30j, -1:1:30j]
+    young, old = (head.tissues(points.reshape(3, -1), age, spacing=5) for age in (20, 80))
+    assert min(young.min(), old.min()) > -1e-9 and np.allclose(young.sum(0), old.sum(0))
+    assert old[0].sum() > 2 * young[0].sum() and old[2].sum() < young[2].sum()
+
+
+def test_a_detailed_subject_is_scanned_in_both_weightings(tmp_path):
+    write_cohort(tmp_path, subjects=1, visits=8, spacing=8, detailed=True)
+    scans = [read_volume(path).array for path in tmp_path.glob("*.nii.gz")]
+    # Mostly white matter, which is the brightest tissue at T1 and the darkest at T2.
+    white = np.array([np.median(scan[7:16, 8:19, 7:16]) / np.percentile(scan, 99) for scan in scans])
+    assert white.max() > 1.4 * white.min()

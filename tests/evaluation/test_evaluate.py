@@ -14,9 +14,7 @@ from neurocl import export
 from neurocl.cli import main
 from neurocl.data.prepare.pipeline import prepare
 from neurocl.data.store import open_store
-from neurocl.errors import NeuroclError
 from neurocl.evaluation.encoder.features import Extractor
-from neurocl.evaluation.encoder.judge import judge_encoder
 from neurocl.evaluation.encoder.summary import verdict
 from neurocl.models.saved.loading import open_model
 from neurocl.tasks.contrastive.task import Contrastive
@@ -82,7 +80,7 @@ def test_an_export_catches_planted_leaks_and_markup_stays_text(run, small_store,
     assert printed.count("- Leakage") == 2 and "Not probed: A probe of constant" in printed and MARKUP in printed
     assert "<b>x</b>" not in page and f"<figcaption>{escape(MARKUP)}" in page
     plots = [ElementTree.fromstring(base64.b64decode(plot)) for plot in re.findall(r'xml;base64,([^"]*)', page)]
-    assert MARKUP in "".join(plots[1].itertext())
+    assert any(MARKUP in "".join(plot.itertext()) for plot in plots)
 
 
 def test_the_untrained_control_is_where_a_run_with_the_default_seed_starts(run, small_store):
@@ -97,8 +95,7 @@ def test_the_untrained_control_is_where_a_run_with_the_default_seed_starts(run, 
 def test_mistakes_are_refused_before_anything_is_written(run, small_store, tmp_path):
     assert "Did you mean age?" in evaluate(run, small_store, tmp_path / "out", "--target", "agee")
     assert not (tmp_path / "out").exists()
-    with pytest.raises(NeuroclError, match="is a store"):
-        judge_encoder(open_model(run), open_store(small_store), small_store)
+    assert "is a store" in evaluate(run, small_store, small_store)
 
 
 def test_a_task_with_its_own_report_gets_the_call(run, small_store, tmp_path, monkeypatch):

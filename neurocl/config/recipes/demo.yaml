@@ -1,4 +1,4 @@
-# A small ResNet on the synthetic cohort, in under two minutes on two cores.
+# A small ResNet on the plain synthetic cohort, for any launch file. `neurocl demo` adds keys, and a richer cohort.
 data: {synthetic: true}
 model: {name: resnet10, width: 16}
 task: {temperature: 0.05}

@@ -58,10 +58,8 @@ def native_labels(store: Store, row: int, probabilities: np.ndarray, values: Seq
     return labels
 
 
-def write_native_mask(store: Store, row: int, labels: np.ndarray, out_dir: Path) -> Path:
-    """Write `labels` that already lie on the source's grid."""
-    path, affine = mask_path(store, row, out_dir), store.source_grid(row)[1]
-    image = nib.Nifti1Image(labels.astype(np.uint8 if labels.max() < 256 else np.int32), affine)
+def write_nifti(path: Path, array: np.ndarray, affine: np.ndarray) -> None:
+    image = nib.Nifti1Image(array, affine)
     # Viewers differ in which of the two forms they trust.
     image.set_qform(affine, "scanner")
     image.set_sform(affine, "scanner")
@@ -69,6 +67,12 @@ def write_native_mask(store: Store, row: int, labels: np.ndarray, out_dir: Path)
     path.parent.mkdir(parents=True, exist_ok=True)
     content = image.to_bytes()
     write_bytes(path, gzip.compress(content, 3, mtime=0) if path.suffix == ".gz" else content)
+
+
+def write_native_mask(store: Store, row: int, labels: np.ndarray, out_dir: Path) -> Path:
+    """Write `labels` that already lie on the source's grid."""
+    path = mask_path(store, row, out_dir)
+    write_nifti(path, labels.astype(np.uint8 if labels.max() < 256 else np.int32), store.source_grid(row)[1])
     return path
 
 

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -118,6 +119,14 @@ class Store:
         for split in set(splits) - set(SPLITS):
             raise NeuroclError(f"There is no split {split}. {nearest_choice(split, SPLITS)}")
         return np.flatnonzero(self.scans["split"].isin(splits or SPLITS))
+
+    def with_splits(self, of_subject: Mapping[str, str]) -> "Store":
+        """The same scans, divided in another way. Subjects that are not named belong to no split."""
+        other = object.__new__(type(self))
+        splits = self.scans["subject"].map(of_subject).fillna("").astype(object)
+        vars(other).update(vars(self), scans=self.scans.assign(split=splits))
+        other.fingerprint = checksum(json.dumps([self.fingerprint, splits.tolist()]).encode())
+        return other
 
     @property
     def label_columns(self) -> list[str]:

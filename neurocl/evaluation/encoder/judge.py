@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from neurocl.data.store import Store, is_store
+from neurocl.data.store import Store
 from neurocl.errors import NeuroclError
 from neurocl.evaluation.encoder.features import Extractor
 from neurocl.evaluation.encoder.probes import FOLDS, Predictions, cross_validate
@@ -16,7 +16,14 @@ from neurocl.evaluation.encoder.report import Exhibits, write_report
 from neurocl.evaluation.encoder.summary import penalty_notes, verdict
 from neurocl.evaluation.encoder.targets import Target, read_target
 from neurocl.evaluation.metrics import retrieval
-from neurocl.evaluation.metrics.scores import ENCODER, LOWER_IS_BETTER, compare, probe_scores, subject_weights
+from neurocl.evaluation.metrics.scores import (
+    ENCODER,
+    LOWER_IS_BETTER,
+    compare,
+    fitted_out_of_fold,
+    probe_scores,
+    subject_weights,
+)
 from neurocl.evaluation.subjects import MIN_SUBJECTS, Sample, choose_sample
 from neurocl.models.saved.loading import SavedModel
 from neurocl.storage.atomic import write_json
@@ -49,12 +56,15 @@ def judge_probe(features: Features, target: Target, subjects: np.ndarray) -> tup
         for name, values in features.items()
     }
     weights = subject_weights(subjects)
-    chance = probe_scores(target.y, found[ENCODER].constant, weights)
+
+    def scores_of(predictions: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: fitted_out_of_fold(own) for name, own in probe_scores(target.y, predictions, weights).items()}
+
+    chance = scores_of(found[ENCODER].constant)
     result: dict[str, Any] = {"classes": target.classes, "subjects": len(set(subjects)), "scans": len(subjects)}
     result |= {"folds": FOLDS, "repeats": repeats}
     for probe in ("linear", "knn"):
-        scores = {name: probe_scores(target.y, getattr(own, probe), weights) for name, own in found.items()}
-        scores["chance"] = chance
+        scores = {name: scores_of(getattr(own, probe)) for name, own in found.items()} | {"chance": chance}
         # Nothing shows less of the site than chance does. The question is what training changed.
         result[probe] = (
             _compare_each(scores, "untrained", [*chance]) if target.name == "site" else _compare_each(scores)
@@ -124,13 +134,16 @@ def _read_targets(store: Store, sample: Sample, named: Sequence[str]) -> tuple[l
 
 
 def judge_encoder(
-    saved: SavedModel, store: Store, out: Path, columns: Sequence[str] = (), include_seen: bool = False
+    saved: SavedModel,
+    store: Store,
+    out: Path,
+    columns: Sequence[str] = (),
+    include_seen: bool = False,
+    page: str = "report.html",
 ) -> dict[str, Any]:
     """Write both files into `out`, and return what results.json holds. docs/evaluation.md describes it."""
     if store.preprocessing.shape is None:
         raise NeuroclError(f"The scans in {store.path} differ in extent. Prepare them again with --shape.")
-    if is_store(out):
-        raise NeuroclError(f"--out {out} is a store, which has a report.html of its own. Choose another folder.")
     preferred = columns or store.label_columns[:MAX_DEFAULT_TARGETS]
     sample = choose_sample(store, saved.card.seen, include_seen, preferred)
     targets, target_notes = _read_targets(store, sample, columns)
@@ -145,7 +158,7 @@ def judge_encoder(
     figures = {"probes": probes, "retrieval": found, "geometry": geometry}
     results = {
         "format_version": FORMAT_VERSION,
-        "model": {"path": str(saved.path), "task": saved.card.task, "step": saved.card.step},
+        "model": saved.identity(),
         "sample": sample.counts,
         "verdict": verdict(figures),
         "notes": sample.notes + target_notes + penalty_notes(probes),
@@ -153,5 +166,5 @@ def judge_encoder(
     }
     write_json(out / "results.json", results)
     exhibits = Exhibits(store, sample, features[ENCODER], similarity, targets, predictions, saved.history)
-    write_report(out / "report.html", results, exhibits)
+    write_report(out / page, results, exhibits)
     return results

@@ -11,7 +11,10 @@ from neurocl.data.store import Store
 from neurocl.evaluation.encoder import plots, summary
 from neurocl.evaluation.encoder.probes import Predictions, principal_components, standardise
 from neurocl.evaluation.encoder.targets import Target
+from neurocl.evaluation.head.plots import against_truth
+from neurocl.evaluation.metrics import wording
 from neurocl.evaluation.subjects import Sample
+from neurocl.reporting.charts import Chart, as_svg, data_address
 from neurocl.reporting.pages import write_page
 from neurocl.reporting.slices import thumbnail
 
@@ -55,13 +58,25 @@ def write_report(path: Path, results: summary.Results, exhibits: Exhibits) -> No
     points, targets = np.pad(components[:, :2], ((0, 0), (0, 1)))[:, :2], exhibits.targets
     lines = summary.headlines(results)
     colourings: list[Target | None] = [*targets] if targets else [None]
-    pictures = {
-        "comparisons": plots.draw([partial(plots.comparison, line) for line in lines], 2.0, share_labels=True),
-        "curves": plots.draw(plots.training_curves(exhibits.history)),
-        "embedding": plots.draw([partial(plots.embedding, points, target) for target in colourings]),
-        "predictions": plots.draw(
-            [partial(plots.predicted_against_true, target, exhibits.predictions[target.name]) for target in targets]
-        ),
+    charts: dict[str, list[Chart]] = {
+        "comparisons": [partial(plots.comparison, line) for line in lines],
+        "curves": plots.training_curves(exhibits.history),
+        "embedding": [partial(plots.embedding, points, target) for target in colourings],
+        # Of the first repeat, since an average over repeats would be an ensemble.
+        "predictions": [
+            partial(against_truth, target.name, target.classes, target.y, exhibits.predictions[target.name].linear[0])
+            for target in targets
+        ],
     }
+    pictures = {name: [data_address(as_svg(chart, (3.5, 2.4))) for chart in own] for name, own in charts.items()}
     template, neighbours = Path(__file__).with_name("report.html.jinja"), _neighbours(exhibits)
-    write_page(path, template, **results, summary=summary, lines=lines, pictures=pictures, neighbours=neighbours)
+    write_page(
+        path,
+        template,
+        **results,
+        summary=summary,
+        wording=wording,
+        lines=lines,
+        pictures=pictures,
+        neighbours=neighbours,
+    )

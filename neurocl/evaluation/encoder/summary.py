@@ -1,6 +1,6 @@
 """The results in words and tables, for the terminal and the report alike."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from rich import box
@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from neurocl.evaluation.metrics.scores import ENCODER
+from neurocl.evaluation.metrics.wording import METRICS, listed, with_interval
 
 FEATURES = {
     ENCODER: "Encoder",
@@ -18,15 +19,6 @@ FEATURES = {
     "voxels": "Voxels",
     "outline": "Outline",
     "chance": "Mean or chance",
-}
-METRICS = {
-    "mae": "MAE",
-    "r2": "R\N{SUPERSCRIPT TWO}",
-    "auc": "AUC",
-    "balanced_accuracy": "balanced accuracy",
-    "top1": "top-1",
-    "top5": "top-5",
-    "map": "mAP",
 }
 PAIRS = {"scans": "a subject's other scans", "views": "another mild view of the same scan"}
 Results = Mapping[str, Any]
@@ -45,19 +37,6 @@ class Headline(NamedTuple):
         return f"{self.topic}: {METRICS[self.metric]}, {direction} is better"
 
 
-def number(value: float, metric: str, sign: str = "") -> str:
-    if metric in ("top1", "top5"):
-        return f"{value:{sign}.1%}"
-    if metric == "mae":
-        return format(value, sign + (".2g" if abs(value) < 0.1 else ".2f" if abs(value) < 100 else ",.0f"))
-    return f"{value:{sign}.3f}"
-
-
-def with_interval(figure: Mapping[str, float], metric: str, sign: str = "") -> str:
-    value, low, high = (number(figure[key], metric, sign) for key in ("value", "low", "high"))
-    return f"{value} ({low} to {high})"
-
-
 def _probe_headlines(results: Results) -> list[Headline]:
     return [Headline(name, *next(iter(probe["linear"].items()))) for name, probe in results["probes"].items()]
 
@@ -68,10 +47,6 @@ def headlines(results: Results) -> list[Headline]:
     return [*_probe_headlines(results), Headline("retrieval", "top1", top1)]
 
 
-def _listed(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-
-
 def verdict(results: Results) -> dict[str, Any]:
     """Labels decide. Retrieval is what pretraining practises, so winning it says little about usefulness."""
     outcomes = {line.topic: line.comparison["outcome"] for line in _probe_headlines(results) if line.topic != "site"}
@@ -79,12 +54,12 @@ def verdict(results: Results) -> dict[str, Any]:
     if not outcomes:
         text = "No label could be probed, so it is open whether the encoder is useful."
     elif not better:
-        text = f"The encoder is no better than the controls on {_listed(others)}."
+        text = f"The encoder is no better than the controls on {listed(others)}."
     else:
-        rest = f", and is no better on {_listed(others)}" if others else ""
-        text = f"The encoder beats the controls on {_listed(better)}{rest}."
+        rest = f", and is no better on {listed(others)}" if others else ""
+        text = f"The encoder beats the controls on {listed(better)}{rest}."
     if worse := [name for name in others if outcomes[name] == "worse"]:
-        text += f" The best control beats it {'there' if worse == others else 'on ' + _listed(worse)}."
+        text += f" The best control beats it {'there' if worse == others else 'on ' + listed(worse)}."
     retrieval = {"better": "better than", "tie": "no better than", "worse": "worse than"}
     text += f" It tells subjects apart {retrieval[headlines(results)[-1].comparison['outcome']]} the best control."
     return {"text": text, "better": better, "no_better": others}

@@ -29,7 +29,7 @@ def mean_of_defined(scores: Iterable[float]) -> float:
     return sum(defined) / len(defined) if defined else math.nan
 
 
-def _millilitres(voxels: int, affine: np.ndarray) -> float:
+def millilitres(voxels: int, affine: np.ndarray) -> float:
     return float(voxels * abs(np.linalg.det(affine[:3, :3])) / 1000)
 
 
@@ -45,8 +45,8 @@ def lesion_measures(truth: np.ndarray, predicted: np.ndarray, affine: np.ndarray
     true_count, detected, missed_voxels = _components(truth, predicted)
     predicted_count, confirmed, false_voxels = _components(predicted, truth)
     return {
-        "false_positive_ml": _millilitres(false_voxels, affine),
-        "false_negative_ml": _millilitres(missed_voxels, affine),
+        "false_positive_ml": millilitres(false_voxels, affine),
+        "false_negative_ml": millilitres(missed_voxels, affine),
         "lesions_true": true_count,
         "lesions_predicted": predicted_count,
         "lesions_detected": detected,
@@ -74,7 +74,7 @@ def pet_measures(mask: np.ndarray, suv: np.ndarray, affine: np.ndarray) -> dict[
     return {
         "suv_mean": float(inside.mean()) if inside.size else math.nan,
         "suv_max": float(inside.max()) if inside.size else math.nan,
-        "tmtv_ml": _millilitres(inside.size, affine),
-        "tlg": float(inside.sum()) * _millilitres(1, affine),
+        "tmtv_ml": millilitres(inside.size, affine),
+        "tlg": float(inside.sum()) * millilitres(1, affine),
         "dmax_mm": largest_distance(mask, affine),
     }

@@ -22,7 +22,7 @@ def subject_weights(subjects: np.ndarray, resamples: int = RESAMPLES) -> np.ndar
     return (np.vstack([np.ones(count), draws]) / (sizes * count))[:, codes]
 
 
-def _ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
     return top / np.where(bottom > 0, bottom, np.nan)
 
 
@@ -32,12 +32,12 @@ def _auc(positive: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.nd
     below = np.pad(weights[:, negatives].cumsum(1), ((0, 0), (1, 0)))
     low, high = (np.searchsorted(scores[negatives], scores[positive], side) for side in ("left", "right"))
     own = weights[:, positive]
-    return _ratio((own * (below[:, low] + below[:, high])).sum(1) / 2, own.sum(1) * below[:, -1])
+    return ratio((own * (below[:, low] + below[:, high])).sum(1) / 2, own.sum(1) * below[:, -1])
 
 
 def _mean_of_present(by_class: list[np.ndarray]) -> np.ndarray:
     """A small resample may lack a class."""
-    return _ratio(np.nansum(by_class, 0), np.isfinite(by_class).sum(0))
+    return ratio(np.nansum(by_class, 0), np.isfinite(by_class).sum(0))
 
 
 def probe_scores(y: np.ndarray, predictions: np.ndarray, weights: np.ndarray) -> dict[str, np.ndarray]:
@@ -45,12 +45,12 @@ def probe_scores(y: np.ndarray, predictions: np.ndarray, weights: np.ndarray) ->
     if predictions.ndim == 2:
         errors, centred = predictions - y, y - y.mean()
         variance = weights @ centred**2 - (weights @ centred) ** 2
-        return {"mae": weights @ np.abs(errors).mean(0), "r2": 1 - _ratio(weights @ (errors**2).mean(0), variance)}
+        return {"mae": weights @ np.abs(errors).mean(0), "r2": 1 - ratio(weights @ (errors**2).mean(0), variance)}
     classes = range(predictions.shape[2])
     right = (predictions.argmax(2) == y).mean(0)
     ranked = classes[1:] if len(classes) == 2 else classes
     aucs = [_mean_of_present([_auc(y == k, scores[:, k], weights) for k in ranked]) for scores in predictions]
-    recalls = [_ratio(weights @ (right * (y == k)), weights @ (y == k)) for k in classes]
+    recalls = [ratio(weights @ (right * (y == k)), weights @ (y == k)) for k in classes]
     return {"auc": np.mean(aucs, 0), "balanced_accuracy": _mean_of_present(recalls)}
 
 
@@ -60,18 +60,43 @@ def interval(score: np.ndarray) -> dict[str, float]:
     return {"value": float(score[0]), "low": float(low), "high": float(high)}
 
 
+def interval_if_defined(score: np.ndarray) -> dict[str, float] | None:
+    """None for such as the AUC of one class."""
+    return interval(score) if np.isfinite(score[0]) and np.isfinite(score[1:]).any() else None
+
+
+def fitted_out_of_fold(score: np.ndarray) -> np.ndarray:
+    """The score of a cross-validated model, with resamples that also allow for its fitting.
+
+    Where there is little signal, each two subjects enter the figure twice, as each trains the model that scores the
+    other. Resampling the predictions counts them once, and so finds half of the variance.
+    """
+    return score[0] + (score - score[0]) * np.sqrt(2)
+
+
+def outcome(difference: Mapping[str, float], lower_is_better: bool) -> str:
+    least, most = sorted((-1 if lower_is_better else 1) * difference[end] for end in ("low", "high"))
+    # The margin keeps rounding from deciding between equal figures.
+    return "better" if least > 1e-9 else "worse" if most < -1e-9 else "tie"
+
+
 def compare(
     scores: Mapping[str, np.ndarray], lower_is_better: bool = False, against: str | None = None
 ) -> dict[str, Any]:
-    """Each one's interval, and the paired difference of `ENCODER` from `against`, or else the best control."""
+    """Each one's interval, and the paired difference of `ENCODER` from `against`, or else the best control.
+
+    Which control is truly the best is unknown. So the encoder is surely better only if it beats each, and as any of
+    them may look better by luck, they share the risk of calling it worse.
+    """
     sign = -1 if lower_is_better else 1
-    best = against or max((name for name in scores if name != ENCODER), key=lambda name: sign * scores[name][0])
-    difference = interval(scores[ENCODER] - scores[best])
-    least, most = sorted(sign * difference[end] for end in ("low", "high"))
+    controls = [against] if against else [name for name in scores if name != ENCODER]
+    gains = sign * (scores[ENCODER] - np.array([scores[name] for name in controls]))
+    least, most = np.nanpercentile(gains[:, 1:], [2.5, 100 - 2.5 / len(controls)], axis=1).min(1)
+    low, high = sorted(float(sign * end) for end in (least, most))
+    difference = {"value": float(sign * gains[:, 0].min()), "low": low, "high": high}
     return {
         "features": {name: interval(score) for name, score in scores.items()},
-        "control": best,
+        "control": controls[gains[:, 0].argmin()],
         "difference": difference,
-        # The margin keeps rounding from deciding between equal figures.
-        "outcome": "better" if least > 1e-9 else "worse" if most < -1e-9 else "tie",
+        "outcome": outcome(difference, lower_is_better),
     }

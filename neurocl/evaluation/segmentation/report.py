@@ -1,100 +1,48 @@
-"""`neurocl evaluate` for segmenters: a row and a picture for each case, measured on the scan's own grid."""
+"""`neurocl evaluate` for segmenters: a row and a picture for each case, and their summary by label."""
 
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from neurocl.data.images.reader import UnusableScan, Volume
-from neurocl.data.images.resampling import Grid, resample, resample_labels
-from neurocl.data.images.volumes import read_header, read_volume, read_voxels
-from neurocl.data.preprocessing import modality_of
-from neurocl.data.store import Store, is_store
-from neurocl.data.store.native import case_names, native_labels
+from neurocl.data.store import Store
+from neurocl.data.store.native import case_names
+from neurocl.data.tables.files import write_table
 from neurocl.errors import NeuroclError
-from neurocl.evaluation.metrics.lesions import dice_by_label, lesion_measures, mean_of_defined, pet_measures
+from neurocl.evaluation.exposure import held_out
+from neurocl.evaluation.head.plots import intervals
+from neurocl.evaluation.metrics.scores import interval_if_defined, subject_weights
+from neurocl.evaluation.metrics.wording import METRICS, number, with_interval
+from neurocl.evaluation.segmentation.measures import measure_case
 from neurocl.evaluation.segmentation.overlay import overlay
-from neurocl.evaluation.subjects import audit_subjects
 from neurocl.models.inference import best_device
 from neurocl.models.saved.loading import SavedModel
-from neurocl.models.segmentation.inference import Ensemble, SegmenterCard
+from neurocl.models.segmentation.inference import Ensemble
+from neurocl.reporting.charts import data_address, save_charts
 from neurocl.reporting.pages import write_page
+from neurocl.reporting.terminal import show_table
 from neurocl.storage.atomic import write_json, write_text
 from neurocl.system.progress import track
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-
-
-def pet_channel(store: Store) -> str | None:
-    """The first channel that is named as PET and kept in its own units."""
-    pairs = zip(store.preprocessing.channels, store.preprocessing.normalisation, strict=True)
-    return next((name for name, method in pairs if method == "none" and modality_of(name) == "PET"), None)
-
-
-def _read_sources(store: Store, row: int, pet: str | None) -> tuple[np.ndarray, np.ndarray | None]:
-    """The true labels and the SUV from their files, on the first channel's grid. Raises `UnusableScan`."""
-    grid, paths = Grid(*store.source_grid(row)), store.source_paths(row)
-    array, affine = read_volume(paths["segmentation"])
-    truth = array.round().astype(np.int32)
-    if truth.shape != grid.shape or not np.allclose(affine, grid.affine, atol=1e-3):
-        truth = resample_labels(Volume(truth, affine), grid, np.unique(truth).tolist())
-    if pet is None:
-        return truth, None
-    in_same_file = [name for name in store.preprocessing.channels if paths[name] == paths[pet]]
-    header = read_header(paths[pet], len(in_same_file))
-    suv = Volume(read_voxels(paths[pet], header)[in_same_file.index(pet)], header.affine)
-    return truth, resample(suv, grid, smooth=False)
-
-
-def measure_case(store: Store, row: int, probabilities: np.ndarray, card: SegmenterCard) -> dict[str, Any]:
-    """The figures of `probabilities [K, X, Y, Z]` on the store's grid."""
-    pet, values = pet_channel(store), card.values
-    try:
-        truth, suv = _read_sources(store, row, pet)
-        grid, affine, predicted = "source", store.source_grid(row)[1], native_labels(store, row, probabilities, values)
-    except UnusableScan as error:
-        log.warning("%s. This case is measured on the store's grid instead.", error)
-        truth, grid, affine = store.segmentation(row), "store", store.affine(row)
-        suv = store.voxels(row)[store.preprocessing.channels.index(pet)] if pet else None
-        predicted = np.take(values, probabilities.argmax(0))
-    truth = card.relabelled(truth)
-    dice = dice_by_label(truth, predicted, sorted({*values, *store.label_values} - card.relabelling.keys()))
-    figures: dict[str, Any] = {"grid": grid, "dice": mean_of_defined(dice.values())}
-    figures |= {f"dice_{value}": score for value, score in dice.items()}
-    figures |= lesion_measures(truth > 0, predicted > 0, affine)
-    if suv is not None:
-        true, given = (pet_measures(labels > 0, suv, affine) for labels in (truth, predicted))
-        for name in true:
-            figures |= {f"{name}_true": true[name], f"{name}_predicted": given[name]}
-    return figures
+_OF_LABELS = ("dice", "hd95", "surface_dice")
+_OF_LESIONS = ("lesions_true", "lesions_detected", "lesions_false", "false_positive_ml", "false_negative_ml")
+# Organs differ less in size between people than this; the load of lesions differs more.
+_MOST_ANATOMICAL_RATIO = 3
 
 
 def _choose_cases(saved: SavedModel, store: Store, include_seen: bool) -> tuple[pd.DataFrame, list[str]]:
-    audit = audit_subjects(store, saved.card.seen)
-    seen, labelled = audit["by_scan"] | audit["by_id"], np.array([*map(store.has_segmentation, range(len(store)))])
-    if not labelled.any():
+    if not (labelled := np.array([*map(store.has_segmentation, range(len(store)))])).any():
         raise NeuroclError(f"{store.path} has no segmentations to compare with. `neurocl predict` needs none.")
-    cases = store.scans[["subject", "split"]].assign(seen=seen)
+    ways, notes = held_out(store, saved.card, labelled, include_seen)
+    cases = store.scans[["subject", "split"]].assign(seen=ways != "not at all", seen_as=ways)
     cases.insert(0, "case", case_names(store))
-    cases = cases[labelled & (include_seen | ~seen)]
-    if cases.empty:
-        raise NeuroclError(
-            f"The model was trained on every labelled subject of {store.path}. "
-            "Use a store with other subjects, or add --include-seen and expect flattering figures."
-        )
-    fate = "included, which flatters it" if include_seen else "left out"
-    counts = {
-        f"Cases of subjects that the model was trained on are {fate}": (seen & labelled).sum(),
-        "Of those, cases that match only by subject ID (an export holds no IDs)": (
-            seen & labelled & ~audit["by_scan"]
-        ).sum(),
-        "Scans without a segmentation are left out": (~labelled).sum(),
-    }
-    return cases, [f"{text}: {count}." for text, count in counts.items() if count]
+    return cases.loc[ways.index].astype({"seen": bool}), notes
 
 
 def _summarise(cases: pd.DataFrame) -> dict[str, dict[str, float | None]]:
@@ -103,21 +51,74 @@ def _summarise(cases: pd.DataFrame) -> dict[str, dict[str, float | None]]:
     return summary.astype(object).where(summary.notna(), None).to_dict()
 
 
-def _headline(name: str, cases: pd.DataFrame) -> str:
+def _mean_by_subject(cases: pd.DataFrame, column: str) -> dict[str, float] | None:
+    if (defined := cases.dropna(subset=column)).empty:
+        return None
+    return interval_if_defined(subject_weights(defined["subject"].to_numpy()) @ defined[column].to_numpy())
+
+
+def _by_label(cases: pd.DataFrame) -> dict[str, dict[str, Any]]:
+    """`missed` counts the cases where only the truth or only the prediction has the label."""
+    found = {}
+    for column in cases.filter(regex=r"^dice(_\d+)?$"):
+        suffix = column.removeprefix("dice")
+        figures = {name: _mean_by_subject(cases, name + suffix) for name in _OF_LABELS}
+        found[suffix[1:] or "mean"] = figures | {"missed": int(cases[column].count() - cases["hd95" + suffix].count())}
+    return found
+
+
+def _has_lesions(cases: pd.DataFrame) -> bool:
+    volumes = cases["volume_true_ml"]
+    return "suv_max_true" in cases or bool(volumes.max() >= _MOST_ANATOMICAL_RATIO * volumes.min())
+
+
+def _headline(name: str, cases: pd.DataFrame, lesions: bool) -> str:
     dice, totals = cases["dice"].dropna(), cases.select_dtypes("number").sum()
     error = f" (standard error {dice.sem():.3f})" if len(dice) > 1 else ""
     scores = f"mean Dice {dice.mean():.3f}{error}, median {dice.median():.3f}" if len(dice) else "no Dice"
     empty = f" ({len(cases) - len(dice)} rightly empty, without Dice)" * (len(dice) < len(cases))
-    return (
-        f"{name}: {len(cases)} cases{empty}, {scores}; {totals['lesions_detected']:.0f} of "
-        f"{totals['lesions_true']:.0f} lesions detected, {totals['lesions_false']:.0f} false."
+    true, detected, false = (int(totals[name]) for name in _OF_LESIONS[:3])
+    detection = f"; {detected} of {true} lesions detected, {false} false" * lesions
+    return f"{name}: {len(cases)} cases{empty}, {scores}{detection}."
+
+
+def _write_page(out: Path, cases: pd.DataFrame, results: dict[str, Any], lines: list[str]) -> None:
+    names = {str(value): name for value, name in results["label_names"].items()}
+    labels = {f"{key} {names.get(key, '')}".strip(): own for key, own in results["labels"].items()}
+    summary = pd.DataFrame(
+        {"label": label}
+        | {METRICS[name]: with_interval(own[name], name) for name in _OF_LABELS}
+        | {"missed or false": own["missed"]}
+        for label, own in labels.items()
+    )
+    show_table(summary)
+    long = [{"label": key, "metric": name, **(own[name] or {})} for key, own in labels.items() for name in _OF_LABELS]
+    write_table(pd.DataFrame(long), out / "metrics.tsv")
+    charts = {
+        name: partial(intervals, METRICS[name], {label: own[name] for label, own in labels.items() if own[name]})
+        for name in _OF_LABELS
+    }
+    ranked = cases.sort_values("dice")
+    scored = ranked.dropna(subset="dice")
+    places = {"Best": -1, "Median": len(scored) // 2, "Worst": 0} if len(scored) else {}
+    drawn = {title: scored.iloc[place] for title, place in places.items()}
+    columns = [*_OF_LABELS, *(_OF_LESIONS if _has_lesions(cases) else ()), *cases.filter(regex="^(suv|tmtv|tlg|dmax)")]
+    write_page(
+        out / "report.html",
+        Path(__file__).with_name("report.html.jinja"),
+        **results,
+        lines=lines,
+        table=summary,
+        charts=save_charts(out / "figures", charts, (3.7, 1 + 0.22 * len(labels))),
+        drawn=drawn,
+        pictures={k: data_address((out / f"overlays/{v['case']}.png").read_bytes(), "png") for k, v in drawn.items()},
+        cases=ranked[["case", "split", "seen_as", *columns]],
+        number=number,
     )
 
 
 def report_segmentation(saved: SavedModel, store: Store, out: Path, include_seen: bool = False) -> list[str]:
-    """Write cases.csv, results.json, report.html and overlays/ into `out`, and return the summary's lines."""
-    if is_store(out):
-        raise NeuroclError(f"--out {out} is a store, which has a report.html of its own. Choose another folder.")
+    """Write the tables, the page and its pictures into `out`, and return the summary's lines."""
     cases, notes = _choose_cases(saved, store, include_seen)
     model, measured = Ensemble([saved], best_device()), []
     if unknown := set(store.label_values) - {*model.card.values, *model.card.relabelling}:
@@ -126,25 +127,25 @@ def report_segmentation(saved: SavedModel, store: Store, out: Path, include_seen
     for row, name in track(cases["case"].items(), "case", len(cases)):
         probabilities = model.probabilities(store.voxels(row), name)
         measured.append(measure_case(store, row, probabilities, model.card))
-        predicted, path = np.take(model.card.values, probabilities.argmax(0)), out / "overlays" / f"{name}.png"
+        truth, path = model.card.relabelled(store.segmentation(row)), out / "overlays" / f"{name}.png"
         path.parent.mkdir(parents=True, exist_ok=True)
-        overlay(
-            store.voxels(row), store.preprocessing.channels, model.card.relabelled(store.segmentation(row)), predicted
-        ).save(path)
+        predicted = np.take(model.card.values, probabilities.argmax(0))
+        overlay(store.voxels(row), store.preprocessing.channels, truth, predicted).save(path)
     cases = cases.join(pd.DataFrame(measured, cases.index))
     splits = dict(list(cases.groupby("split")))
     groups = {"all": cases} | splits
-    lines = [_headline(name, group) for name, group in (groups if len(splits) > 1 else splits).items()] + notes
+    lines = [_headline(name, own, _has_lesions(cases)) for name, own in (groups if len(splits) > 1 else splits).items()]
     results = {
         "format_version": FORMAT_VERSION,
-        "model": {"path": str(saved.path), "task": saved.card.task, "step": saved.card.step},
+        "model": saved.identity(),
         "label_names": model.card.names,
         "notes": notes,
         "summary": {name: _summarise(group) for name, group in groups.items()},
+        "labels": _by_label(cases),
+        "surface_tolerance_mm": store.preprocessing.spacing,
     }
     write_text(out / "cases.csv", cases.to_csv(index=False, float_format="%.6g"))
+    write_table(cases, out / "cases.tsv")
     write_json(out / "results.json", results)
-    table = cases.to_html(index=False, border=0, na_rep="", float_format="{:.3f}".format)
-    template, worst_first = Path(__file__).with_name("report.html.jinja"), cases.sort_values("dice")["case"]
-    write_page(out / "report.html", template, model=saved.path, lines=lines, table=table, names=worst_first)
-    return lines
+    _write_page(out, cases, results, lines)
+    return lines + notes

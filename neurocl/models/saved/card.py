@@ -7,28 +7,31 @@ from pydantic import BaseModel, ConfigDict
 
 from neurocl.data.preprocessing import Preprocessing
 
-Exposure = Literal["with labels", "without labels", "unknown"]
+Exposure = Literal["with labels", "in validation", "unknown", "without labels", "not at all"]
 
 
 class Seen(BaseModel):
     """The scans that shaped the weights, by the hash of their voxels, and their subjects' IDs. An export has no IDs.
 
     Those that neither `with_labels` nor `without_labels` lists were seen in an unknown way. Unless the list is
-    `complete`, the weights come from elsewhere and may have seen any scan.
+    `complete`, the weights come from elsewhere and may have seen any scan. The labels of the `validation` scans gave
+    no gradient, but chose the checkpoint, the rate or the moment to stop.
     """
 
     scans: list[str] = []
     subjects: list[str] | None = None
     with_labels: list[str] = []
     without_labels: list[str] = []
+    validation: list[str] = []
     complete: bool = True
 
-    def exposures(self, digests: Iterable[str]) -> list[Exposure | None]:
-        """For each scan; None if the model has not seen it."""
+    def exposures(self, digests: Iterable[str]) -> list[Exposure]:
+        """For each scan, as far as the lists say."""
         known: dict[str, Exposure] = dict.fromkeys(self.scans, "unknown")
         known |= dict.fromkeys(self.without_labels, "without labels")
+        known |= dict.fromkeys(self.validation, "in validation")
         known |= dict.fromkeys(self.with_labels, "with labels")
-        return [known.get(digest, None if self.complete else "unknown") for digest in digests]
+        return [known.get(digest, "not at all") for digest in digests]
 
     def __or__(self, other: Self) -> "Seen":
         labelled = {*self.with_labels, *other.with_labels}
@@ -38,6 +41,7 @@ class Seen(BaseModel):
             subjects=sorted({*(self.subjects or ()), *(other.subjects or ())}),
             with_labels=sorted(labelled),
             without_labels=sorted({*self.without_labels, *other.without_labels} - labelled - unknown),
+            validation=sorted({*self.validation, *other.validation}),
             complete=self.complete and other.complete,
         )
 

@@ -63,6 +63,10 @@ class SavedModel:
     def preprocessing(self) -> Preprocessing:
         return self.card.preprocessing
 
+    def identity(self) -> dict[str, Any]:
+        """Which model a report is about."""
+        return {"path": str(self.path), "task": self.card.task, "step": self.card.step}
+
     def weights(self, prefix: str = "") -> dict[str, Tensor]:
         return {name.removeprefix(prefix): v for name, v in self.read_weights().items() if name.startswith(prefix)}
 

@@ -10,8 +10,10 @@ from nibabel.affines import apply_affine
 
 from neurocl.data.prepare.source import open_source
 from neurocl.data.store import Store
-from neurocl.data.store.native import mask_path, write_mask
+from neurocl.data.store.native import case_names, mask_path, write_mask
+from neurocl.data.tables.files import write_table
 from neurocl.errors import NeuroclError
+from neurocl.evaluation.exposure import provenance
 from neurocl.models.inference import best_device
 from neurocl.models.saved.loading import SavedModel
 from neurocl.tasks.promptable.labels import PLANES
@@ -86,6 +88,10 @@ def predict_mask(
         greys = grey_range(volume, saved.preprocessing.normalisation[channel])
         mask = slide(load_slide_sam(saved).to(device), np.moveaxis(volume, axis, 0), greys, prompt, device)
         path = write_mask(store, 0, np.moveaxis(mask, 0, axis), out)
+        table = store.scans[["path", "subject", "session"]].assign(
+            prediction=path.name, truth=store.scans.get("segmentation", "")
+        )
+        write_table(table.join(provenance(store, saved.card, source)), out / f"{case_names(store)[0]}.tsv")
     if not mask.any():
         log.warning("The model found nothing at the prompt, so the mask is empty.")
     millilitres = mask.sum() * saved.preprocessing.spacing**3 / 1000

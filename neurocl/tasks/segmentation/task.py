@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -25,7 +26,7 @@ from neurocl.models.segmentation.inference import SegmenterCard, WholeScans, seg
 from neurocl.models.segmentation.settings import NETWORKS
 from neurocl.tasks.segmentation import Prediction
 from neurocl.tasks.segmentation.loss import dice_and_cross_entropy
-from neurocl.tasks.segmentation.prediction import write_masks
+from neurocl.tasks.segmentation.prediction import dice_table, write_masks
 from neurocl.tasks.segmentation.settings import SegmentationSettings
 from neurocl.tasks.segmentation.sides import sided_pairs
 from neurocl.tasks.segmentation.teacher import TaughtSegmenter, open_unlabelled
@@ -57,6 +58,7 @@ class Segmentation(Task):
     Settings = SegmentationSettings
     Prediction = Prediction
     uses_labels = True
+    repeats_scans = True
 
     def __init__(self, settings: SegmentationSettings, store: Store) -> None:
         super().__init__(settings, store)
@@ -128,7 +130,7 @@ class Segmentation(Task):
         return model
 
     def initialise(self, model: Any, saved: SavedModel) -> set[str]:
-        self.warn_if_seen(saved, self.val_rows)
+        self.warn_if_seen(saved)
         if "segmenter" in saved.card:
             theirs, ours = segmenter_card(saved).values, self.segmenter.values
             if theirs == ours:
@@ -221,6 +223,14 @@ class Segmentation(Task):
     @classmethod
     def predict(cls, saved: SavedModel, source: Path, out: Path, options: Any) -> None:
         write_masks(saved, source, out, options)
+
+    @classmethod
+    def strata(cls, settings: Any, store: Store) -> np.ndarray:
+        return np.where([*map(store.has_segmentation, range(len(store)))], 0, np.nan)
+
+    @classmethod
+    def cases(cls, saved: SavedModel, store: Store, rows: np.ndarray) -> pd.DataFrame:
+        return dice_table(saved, store, rows)
 
     @classmethod
     def report(cls, saved: SavedModel, store: Store, out: Path, targets: Sequence[str], include_seen: bool) -> None:

@@ -48,6 +48,10 @@ class Labels:
         index = {name: number for number, name in enumerate(self.classes)}
         return np.array([np.nan if pd.isna(value) else index.get(_name(value), np.nan) for value in column], float)
 
+    def spelt(self, column: pd.Series) -> pd.Series:
+        """Class names, those that the model lacks too, or values."""
+        return column.map(_name, na_action="ignore") if self.classes else pd.to_numeric(column, errors="coerce")
+
     def _values(self, outputs: np.ndarray) -> np.ndarray:
         return outputs[:, 0] * self.std + self.mean
 

@@ -2,17 +2,20 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from neurocl.augment.draw import Draw
 from neurocl.config.settings import BelowOne, Fraction, PredictOptions, TaskSettings
+from neurocl.data.prepare.source import open_source
 from neurocl.data.sampling.sampler import Stream, random_for, shuffled_rows
 from neurocl.data.splits import Splits
 from neurocl.data.store import Store
@@ -57,6 +60,13 @@ class SupervisedSettings(EncoderTaskSettings):
     task: SupervisedOptions = SupervisedOptions()
 
 
+def _read_labels(settings: Any, store: Store) -> Labels:
+    if not settings.task.target:
+        raise NeuroclError(f"Set task.target to a label of the store: {some(store.label_columns, 20) or 'none'}.")
+    column = store.label(settings.task.target)
+    return Labels(str(column.name), find_classes(column, settings.task.kind))
+
+
 class Supervised(EncoderTask):
     Settings: ClassVar[type[EncoderTaskSettings]] = SupervisedSettings
     uses_labels = True
@@ -64,12 +74,9 @@ class Supervised(EncoderTask):
 
     def __init__(self, settings: Any, store: Store) -> None:
         super().__init__(settings, store)
-        if not settings.task.target:
-            raise NeuroclError(f"Set task.target to a label of the store: {some(store.label_columns, 20) or 'none'}.")
-        column = store.label(settings.task.target)
-        self.labels = Labels(str(column.name), find_classes(column, settings.task.kind))
-        self._truth = self.labels.encode(column)
-        self.train_rows, self._validation_rows = self._choose_rows()
+        self.labels = _read_labels(settings, store)
+        self._truth = self.labels.encode(store.label(self.labels.target))
+        self.train_rows, self.val_rows = self._choose_rows()
         self.steps_per_epoch = math.ceil(len(self.train_rows) / settings.train.batch_size)
         if self.labels.classes:
             self._prepare_classes(self.labels.classes)
@@ -95,7 +102,7 @@ class Supervised(EncoderTask):
                 f"train.batch_size={batch_size} is more than the labelled training scans. "
                 f"The nearest that works is {len(training)}."
             )
-        if not len(validation):
+        if not len(validation) and not self.settings.data.splits:
             log.warning("No validation scan has %s, so the last checkpoint will be the result.", target)
         return training, validation
 
@@ -152,7 +159,7 @@ class Supervised(EncoderTask):
             batches = (self.load(step, slots).map(lambda tensor: tensor.to(device)) for step in range(16))
             model.to(device).train().standardise(self.augment(batch).inputs["volumes"] for batch in batches)
             model.cpu()
-        self.warn_if_seen(saved, self._validation_rows)
+        self.warn_if_seen(saved)
         return loaded
 
     def load(self, step: int, slots: range) -> Batch:
@@ -191,7 +198,7 @@ class Supervised(EncoderTask):
         return {f"val_{name}": v for name, v in self.labels.figures(truth, outputs, self.settings.task.top_k).items()}
 
     def evaluate(self, model: nn.Module, device: torch.device) -> dict[str, float]:
-        rows = self._validation_rows
+        rows = self.val_rows
         if not len(rows):
             return {}
         mine = rows[share(len(rows))].tolist()
@@ -206,4 +213,29 @@ class Supervised(EncoderTask):
 
     @classmethod
     def predict(cls, saved: SavedModel, source: Path, out: Path, options: PredictOptions) -> None:
-        write_predictions(cls.trained_model(saved).network, saved, source, out, options.masks)
+        write_predictions(cls.trained_model(saved), saved, source, out, options.masks)
+
+    @classmethod
+    def strata(cls, settings: Any, store: Store) -> np.ndarray:
+        labels = _read_labels(settings, store)
+        truth = labels.encode(store.label(labels.target))
+        return truth if labels.classes else 0 * truth
+
+    @classmethod
+    def cases(cls, saved: SavedModel, store: Store, rows: np.ndarray) -> pd.DataFrame:
+        return cls.trained_model(saved).cases(store, rows)
+
+    @classmethod
+    def report(cls, saved: SavedModel, store: Store, out: Path, targets: Sequence[str], include_seen: bool) -> None:
+        from neurocl.tasks.supervised.report import report_labels
+
+        report_labels(cls.trained_model(saved), saved, store, out, targets, include_seen)
+
+    @classmethod
+    def explain(cls, saved: SavedModel, source: Path, out: Path, masks: Path | None) -> None:
+        from neurocl.evaluation.head.saliency import write_maps
+
+        model, network = cls.trained_model(saved), saved.card.encoder
+        with open_source(source, saved.preprocessing, masks) as store:
+            table = model.table(store, model.outputs(store, range(len(store))), saved.card, source)
+            write_maps(model.network, store, table, out, bool(network and network.settings.get("skip_background")))

@@ -1,0 +1,163 @@
+"""`neurocl demo`: whether pretraining helps when few subjects have labels, asked of a synthetic cohort."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from neurocl import api
+from neurocl.data.store import Store
+from neurocl.data.synthetic import write_cohort
+from neurocl.errors import NeuroclError
+from neurocl.evaluation.encoder.features import Extractor
+from neurocl.evaluation.encoder.probes import fit_probes
+from neurocl.evaluation.encoder.summary import FEATURES
+from neurocl.evaluation.metrics.scores import ENCODER, compare, probe_scores, subject_weights
+from neurocl.evaluation.metrics.wording import with_interval
+from neurocl.evaluation.subjects import choose_sample
+from neurocl.models.inference import run_on_scans
+from neurocl.models.saved.loading import open_model
+from neurocl.storage.atomic import write_json, write_text
+from neurocl.storage.status import read_status
+
+log = logging.getLogger(__name__)
+
+SUBJECTS, VISITS, LABELLED = 260, 3, 10
+
+NETWORK = {"model.name": "resnet10", "model.width": 16, "model.stem": "light"}
+# On top of the recipe `demo`. Visits differ enough to be the views, and on a CPU a warp costs more than the network.
+PRETRAINING = NETWORK | {
+    "sampler.views_per_subject": VISITS,
+    "task.temperature": 0.1,
+    "train.steps": 300,
+    "train.batch_size": 30,
+    "optim": {"lr": 7e-4, "hold": 0.4},
+    "augment": {"preset": "off", "flip.probability": 0.5},
+    "eval.every_steps": 150,
+}
+# On top of the recipe `finetune`. Only the last step is validated, so no further label chooses a checkpoint.
+WITH_LABELS = {
+    "task": {"target": "age", "labelled_subjects": LABELLED},
+    "train.batch_size": 12,
+    "optim": {"warmup_steps": 10, "beta2": 0.95},
+    "eval": {"at_start": False, "every_steps": 1_000_000},
+}
+HEAD = WITH_LABELS | {
+    "task.freeze_encoder": True,
+    "train.steps": 100,
+    "optim.lr": 5e-3,
+    "augment": {"preset": "off", "flip.probability": 0.5},
+}
+# Its views imitate the cohort's pose and shading, which it cannot learn to ignore from so few scans.
+SCRATCH = (NETWORK | WITH_LABELS) | {
+    "train.steps": 300,
+    "optim.lr": 1.5e-3,
+    "augment.affine": {"degrees": 12, "shift_mm": 3, "scale": 0.04},
+    "augment.flip.probability": 0.5,
+    "augment.bias_field.probability": 0.8,
+}
+
+ROWS = {ENCODER: "Pretrained, with a linear head", "scratch": "The same network from scratch"} | {
+    name: title for name, title in FEATURES.items() if name != ENCODER
+}
+
+
+def write_scans(folder: Path, seed: int) -> Path:
+    """The manifest of this seed's cohort, made once. A folder that holds another is left as it is."""
+    mark, manifest = folder / "seed.txt", folder / "scans" / "manifest.tsv"
+    if not manifest.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        write_text(mark, str(seed))
+        # The manifest is written last, so it marks a whole cohort.
+        write_cohort(manifest.parent, subjects=SUBJECTS, visits=VISITS, spacing=8.0, seed=seed, detailed=True)
+    if not mark.exists():
+        raise NeuroclError(f"{folder} holds another cohort, such as an earlier release's. Choose another --out.")
+    if (made_with := mark.read_text()) != str(seed):
+        raise NeuroclError(f"{folder} holds the cohort of --seed {made_with}. Give that seed, or choose another --out.")
+    return manifest
+
+
+def make_store(folder: Path, seed: int) -> Store:
+    return api.prepare(write_scans(folder, seed), folder / "store", spacing=10.0, shape=(20, 24, 20))
+
+
+def compare_on_age(store: Store, pretrained: Path, scratch: Path) -> dict[str, Any]:
+    """The error of both age models, and of probes of the controls with the same labels, on subjects new to all."""
+    saved, ages, subjects = open_model(pretrained), store.label("age").to_numpy(float), store.scans["subject"]
+    labelled = np.flatnonzero(subjects.isin(open_model(scratch).card.seen.subjects or ()))
+    unseen = choose_sample(store, saved.card.seen | open_model(scratch).card.seen)
+    predicted = {
+        name: run_on_scans(api.load_model(run), store, unseen.rows.tolist(), torch.device("cpu"))[:, 0].numpy()
+        for name, run in ((ENCODER, pretrained), ("scratch", scratch))
+    }
+    for name, features in Extractor(saved)(store, np.concatenate([labelled, unseen.rows])).items():
+        if name != ENCODER:
+            known, new = np.split(features, [len(labelled)])
+            predicted[name] = fit_probes(known, ages[labelled], subjects.to_numpy()[labelled], new).linear
+    predicted["chance"] = np.full(len(unseen.rows), ages[labelled].mean())
+    weights = subject_weights(unseen.subjects)
+    errors = {name: probe_scores(ages[unseen.rows], own[None], weights)["mae"] for name, own in predicted.items()}
+    controls = {name: error for name, error in errors.items() if name != "scratch"}
+    return {
+        "labelled_subjects": subjects.iloc[labelled].nunique(),
+        "held_out_subjects": unseen.counts["subjects"],
+        "against_scratch": compare(errors, lower_is_better=True, against="scratch"),
+        "against_controls": compare(controls, lower_is_better=True),
+    }
+
+
+def describe(found: dict[str, Any]) -> str:
+    """What `compare_on_age` found, as a table."""
+    lines = [
+        f"Age from {found['labelled_subjects']} labelled subjects: "
+        f"MAE in years on {found['held_out_subjects']} others (95% interval)"
+    ]
+    for name, figure in found["against_scratch"]["features"].items():
+        lines.append(f"  {ROWS[name]:<34}{with_interval(figure, 'mae')}")
+    for rival, key in (("scratch", "against_scratch"), ("the best control", "against_controls")):
+        difference = with_interval(found[key]["difference"], "mae", "+")
+        lines.append(f"  {f'Pretrained - {rival}':<34}{difference}: {found[key]['outcome']}")
+    return "\n".join(lines)
+
+
+def run_demo(out: Path, seed: int) -> None:
+    """Each stage resumes or is skipped if it has run before. A pause ends the demo."""
+    log.info(
+        "1. A synthetic cohort: %d head phantoms, %d visits each, from three sites.\n"
+        "   Subjects differ in head size, folds, deep nuclei and ventricles. With age, fluid replaces brain.\n"
+        "   Visits differ in pose, scale, shading, noise and contrast: each is T1- or T2-weighted at random.",
+        *(SUBJECTS, VISITS),
+    )
+    store = make_store(out / "synthetic", seed)
+    stages = {
+        "run": (
+            "2. Pretraining without labels: a person's visits are drawn together, other people's apart.\n"
+            "   A run this short learns coarse anatomy rather than who is who, so val_loss and retrieval stay poor.",
+            "demo",
+            PRETRAINING,
+        ),
+        "pretrained": (
+            f"3. Learning age from {LABELLED} subjects, with a linear head on that encoder.",
+            "finetune",
+            HEAD | {"model.init_from": out / "run"},
+        ),
+        "scratch": (f"4. Learning age from the same {LABELLED} subjects, from scratch.", "finetune", SCRATCH),
+    }
+    for folder, (title, recipe, keys) in stages.items():
+        log.info("\n%s", title)
+        run = api.train(recipe, keys | {"data.store": store.path, "run.dir": out / folder, "run.seed": seed})
+        if read_status(run).get("state") != "finished":
+            return
+
+    log.info("\n5. Judging the encoder by cross-validated probes on the subjects that it has not seen.")
+    api.evaluate(out / "run", store, out / "report", target=["age", "sex"])
+    found = compare_on_age(store, out / "pretrained", out / "scratch")
+    write_json(out / "few_labels.json", found)
+    log.info("\n6. %s", describe(found))
+    log.info(
+        "\nThe cohort is synthetic, and made so that pretraining has something to find. It says nothing of real scans."
+        "\nReport: %s",
+        out / "report" / "report.html",
+    )

@@ -1,0 +1,70 @@
+"""Charts of predictions: values `[N]`, or probabilities `[N, K]` of the classes that `truth [N]` indexes."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from scipy.stats import binomtest
+from sklearn.metrics import roc_curve
+
+from neurocl.reporting.charts import BLUE, GUIDE, short
+
+_MOST_CURVES = 8
+
+
+def against_truth(target: str, classes: Sequence[str], truth: np.ndarray, predicted: np.ndarray, axes: Axes) -> None:
+    """A scatter plot of values, or the confusion of classes."""
+    axes.set(title=short(target), xlabel="true", ylabel="predicted")
+    if not (count := len(classes)):
+        axes.plot(*[[truth.min(), truth.max()]] * 2, **GUIDE)
+        axes.scatter(truth, predicted, s=10, color=BLUE, alpha=0.6, linewidths=0)
+        return
+    counts = np.bincount(predicted.argmax(1) * count + truth, minlength=count**2).reshape(count, count)
+    shares, names = counts / counts.sum(0).clip(1), [short(name, 10) for name in classes]
+    axes.pcolormesh(range(count), range(count), shares, cmap="Blues", vmin=0, vmax=1)
+    axes.set_xticks(range(count), names, rotation=90 * (count > 3))
+    axes.set_yticks(range(count), names)
+    for (row, column), value in np.ndenumerate(counts if count <= 8 else []):
+        colour = "white" if shares[row, column] > 0.6 else "black"
+        axes.text(column, row, str(value), ha="center", va="center", color=colour)
+
+
+def bias(truth: np.ndarray, predicted: np.ndarray, axes: Axes) -> None:
+    axes.set(title="The error against the true value", xlabel="true", ylabel="predicted - true")
+    axes.axhline(0, **GUIDE)
+    axes.scatter(truth, predicted - truth, s=10, color=BLUE, alpha=0.6, linewidths=0)
+    if np.ptp(truth):
+        axes.plot(*np.polynomial.Polynomial.fit(truth, predicted - truth, 1).linspace(2), color="black", linewidth=1)
+
+
+def intervals(title: str, figures: Mapping[str, Mapping[str, float]], axes: Axes, guide: float | None = None) -> None:
+    """A dot and a bar for each named figure."""
+    for place, figure in enumerate(figures.values()):
+        axes.plot([figure["low"], figure["high"]], [-place, -place], color=BLUE, linewidth=2, alpha=0.5)
+        axes.plot(figure["value"], -place, "o", color=BLUE)
+    if guide is not None:
+        axes.axvline(guide, **GUIDE)
+    axes.set_yticks(-np.arange(len(figures)), [short(name, 30) for name in figures])
+    axes.set(title=title, ylim=(0.5 - max(len(figures), 1), 0.5))
+
+
+def roc(classes: Sequence[str], truth: np.ndarray, predicted: np.ndarray, axes: Axes) -> None:
+    axes.set(title="ROC", xlabel="1 - specificity", ylabel="sensitivity")
+    axes.plot([0, 1], [0, 1], **GUIDE)
+    drawn = pd.Series(truth).value_counts().index[:_MOST_CURVES].sort_values() if len(classes) > 2 else [1]
+    curves = [axes.plot(*roc_curve(truth == k, predicted[:, k])[:2])[0] for k in drawn]
+    axes.legend(curves, [short(classes[k], 14) for k in drawn], loc="lower right")
+
+
+def calibration(classes: Sequence[str], truth: np.ndarray, predicted: np.ndarray, axes: Axes) -> None:
+    """Bins of equal size, with Wilson's intervals. Of two classes the second counts, of more the predicted one."""
+    claimed = predicted.argmax(1) if len(classes) > 2 else np.ones(len(truth), int)
+    stated, right = predicted[np.arange(len(truth)), claimed], claimed == truth
+    subject = "the predicted class" if len(classes) > 2 else short(classes[1])
+    axes.set(title="Calibration", xlabel=f"probability of {subject}", ylabel="observed share")
+    axes.plot([0, 1], [0, 1], **GUIDE)
+    for rows in np.array_split(stated.argsort(), np.clip(len(truth) // 8, 1, 10)):
+        ends = binomtest(int(right[rows].sum()), len(rows)).proportion_ci(method="wilson")
+        axes.plot([stated[rows].mean()] * 2, [ends.low, ends.high], color=BLUE, linewidth=2, alpha=0.5)
+        axes.plot(stated[rows].mean(), right[rows].mean(), "o", color=BLUE)

@@ -1,0 +1,82 @@
+"""`neurocl explain`: where in each scan a change would move the prediction most (SmoothGrad)."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from monai.visualize import SmoothGrad
+from scipy import ndimage
+from torch import Tensor, nn
+
+from neurocl.data.images.reader import Volume
+from neurocl.data.images.resampling import Grid, resample
+from neurocl.data.store import Store
+from neurocl.data.store.native import case_names, mask_path, write_nifti
+from neurocl.data.tables.files import write_table
+from neurocl.models.inference import best_device
+from neurocl.reporting.pages import write_page
+from neurocl.reporting.slices import heat_picture
+from neurocl.system.progress import track
+
+log = logging.getLogger(__name__)
+
+_SAMPLES = 12
+# As a share of each scan's range.
+_NOISE = 0.05
+# Strided layers leave a lattice in the gradient, which this many voxels of blur remove.
+_BLUR = 1.5
+_SHOWN = 24
+
+
+class _Margins(nn.Module):
+    """Each class's lead over the mean of all, since a shift of all logits changes no probability."""
+
+    def __init__(self, network: nn.Module, scan: Tensor, keep_background: bool) -> None:
+        super().__init__()
+        self.network, self._tissue = network, (scan != 0) if keep_background else 1
+
+    def forward(self, volumes: Tensor) -> Tensor:
+        outputs = self.network(volumes * self._tissue)
+        return outputs - outputs.mean(1, keepdim=True) if outputs.shape[1] > 1 else outputs
+
+
+def saliency(network: nn.Module, scan: Tensor, keep_background: bool = False) -> np.ndarray:
+    """Of `scan [1, C, X, Y, Z]` and its prediction: the mean squared gradient `[X, Y, Z]`, with a sum of 1."""
+    margins = _Margins(network, scan, keep_background).eval()
+    with torch.no_grad():
+        index = int(margins(scan).argmax())
+    with torch.random.fork_rng(devices=[scan.device] if scan.is_cuda else []):
+        torch.manual_seed(0)
+        squares = SmoothGrad(margins, _NOISE, _SAMPLES, magnitude=True, verbose=False)(scan, index)
+    smooth = ndimage.gaussian_filter(squares[0].sum(0).numpy(force=True).astype(float), _BLUR, mode="constant")
+    return (smooth / (smooth.sum() or 1)).astype(np.float32)
+
+
+def write_maps(network: nn.Module, store: Store, table: pd.DataFrame, out: Path, keep_background: bool) -> None:
+    """`table` has each scan's prediction, and is written with the paths of its map and picture."""
+    device, names = best_device(), case_names(store)
+    maps = [mask_path(store, row, out / "maps") for row in range(len(store))]
+    network, mean_map, mean_scan = network.requires_grad_(False).to(device), 0.0, 0.0
+    for row in track(range(len(store)), "scan", len(store)):
+        scan, grid = store[row], Grid(*store.source_grid(row))
+        heat = saliency(network, scan[None].to(device), keep_background)
+        # As a multiple of the map's mean, which means the same on any grid.
+        heat *= heat.size
+        write_nifti(maps[row], resample(Volume(heat, store.affine(row)), grid, smooth=False), grid.affine)
+        _save_picture(out / "pictures" / f"{names[row]}.png", scan[0].numpy(), heat)
+        mean_map, mean_scan = mean_map + heat / len(store), mean_scan + scan[0].numpy() / len(store)
+    affine = np.mean([store.affine(row) for row in range(len(store))], axis=0)
+    write_nifti(out / "mean.nii.gz", np.asarray(mean_map), affine)
+    write_nifti(out / "mean_scan.nii.gz", np.asarray(mean_scan), affine)
+    _save_picture(out / "mean.png", np.asarray(mean_scan), np.asarray(mean_map))
+    write_table(table.assign(map=[str(path.relative_to(out)) for path in maps]), out / "predictions.tsv")
+    shown = table.assign(name=names).head(_SHOWN).to_dict("records")
+    write_page(out / "report.html", Path(__file__).with_name("saliency.html.jinja"), count=len(store), shown=shown)
+    log.info("Wrote %d saliency maps and their mean. See %s", len(store), out / "report.html")
+
+
+def _save_picture(path: Path, scan: np.ndarray, heat: np.ndarray) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    heat_picture(scan, heat).save(path)

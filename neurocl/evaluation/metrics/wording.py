@@ -1,0 +1,49 @@
+"""Figures as people read them."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+METRICS = {
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "r2": "R\N{SUPERSCRIPT TWO}",
+    "correlation": "correlation",
+    "mean_error": "mean error",
+    "error_slope": "slope of the error",
+    "auc": "AUC",
+    "balanced_accuracy": "balanced accuracy",
+    "accuracy": "accuracy",
+    "brier": "Brier score",
+    "overconfidence": "confidence minus accuracy",
+    "dice": "Dice",
+    "hd95": "HD95, mm",
+    "surface_dice": "surface Dice",
+    "top1": "top-1",
+    "top5": "top-5",
+    "map": "mAP",
+}
+
+
+def number(value: float | None, metric: str, sign: str = "") -> str:
+    if value is None or math.isnan(value):
+        return "n/a"
+    if metric in ("top1", "top5"):
+        return f"{value:{sign}.1%}"
+    if metric in ("mae", "rmse", "mean_error", "hd95"):
+        return format(value, sign + (".2g" if abs(value) < 0.1 else ".2f" if abs(value) < 100 else ",.0f"))
+    return f"{value:{sign}.3f}"
+
+
+def with_interval(figure: Mapping[str, float] | None, metric: str, sign: str = "") -> str:
+    if figure is None:
+        return "n/a"
+    value, low, high = (number(figure[key], metric, sign) for key in ("value", "low", "high"))
+    return f"{value} ({low} to {high})"
+
+
+def listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

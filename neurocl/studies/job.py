@@ -1,0 +1,56 @@
+"""What a study's Slurm jobs run: an array element's trials, or the report. Queued scripts call this module."""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from neurocl.errors import NeuroclError
+from neurocl.slurm.client import addressed
+from neurocl.slurm.requeue import EndedJob, refusal
+from neurocl.storage.status import read_status
+from neurocl.studies.plan import SCRATCH, read_plan
+from neurocl.studies.report import report_study
+from neurocl.studies.running import run_trials
+from neurocl.studies.submission import ARRAY_SIZE
+from neurocl.studies.trials import Paused, open_cohort
+from neurocl.system.messages import show_messages
+
+
+def _run_element(study: Path, max_jobs: int) -> None:
+    plan, began = read_plan(study), time.time()
+    mine = plan.trials()[int(os.environ["SLURM_ARRAY_TASK_ID"]) :: ARRAY_SIZE]
+    pending = [trial for trial in mine if not trial.scored(study)]
+    try:
+        run_trials(plan, pending, study, *open_cohort(plan.arms[SCRATCH].keys))
+    except Paused as pause:
+        run, jobs = pause.args[0], int(os.environ.get("SLURM_RESTART_COUNT", "0")) + 1
+        received = "TERM" if read_status(run).get("reason") == "signal" else ""
+        refused = refusal(EndedJob(run, os.environ["SLURM_JOB_ID"], began, received, jobs, max_jobs))
+        has_scored = pending[0].scored(study) and read_status(run).get("reason") == "time"
+        if refused and not has_scored:
+            raise NeuroclError(f"Not requeued: {refused.reason}.") from None
+        print(f"Requeueing after job {jobs} of at most {max_jobs}.", flush=True)
+        if subprocess.run(["scontrol", "requeue", addressed(os.environ["SLURM_JOB_ID"])]).returncode > 0:
+            raise NeuroclError("Slurm refused the requeue. Submit the study again to go on.") from None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("study", type=Path)
+    parser.add_argument("--max-jobs", type=int, help="Given to the array's elements, and not to the report.")
+    given = parser.parse_args()
+    show_messages()
+    try:
+        if given.max_jobs:
+            _run_element(given.study, given.max_jobs)
+        else:
+            report_study(read_plan(given.study), given.study)
+    except (NeuroclError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""The options of `neurocl study`."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, PositiveFloat, PositiveInt, ValidationError
+
+from neurocl.config.section import Section
+from neurocl.errors import NeuroclError
+
+
+def _listed(given: Any) -> Any:
+    if isinstance(given, str):
+        given = re.findall(r"[^\s,;\[\]]+", given.lower())
+    return given if isinstance(given, list | tuple) else [given]
+
+
+class StudyOptions(Section):
+    pretrained: tuple[Path, ...] = ()
+    unlabelled: Path | None = None
+    combined: bool = False
+    labelled: Annotated[tuple[PositiveInt | Literal["all"], ...], BeforeValidator(_listed)] = ("all",)
+    folds: PositiveInt = 5
+    seeds: PositiveInt = 1
+    rates: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_listed)] = ()
+    keep_models: bool = False
+    assume_unlabelled: bool = False
+
+
+def read_options(given: dict[str, Any]) -> StudyOptions:
+    try:
+        options = StudyOptions.model_validate(given)
+    except ValidationError as error:
+        name, message = str(error.errors()[0]["loc"][0]), error.errors()[0]["msg"]
+        remedy = "Give numbers of subjects, as in 2,8,all" if name == "labelled" else message
+        raise NeuroclError(f"--{name.replace('_', '-')} {given[name]}: {remedy}.") from None
+    if not options.labelled:
+        raise NeuroclError("--labelled is empty. Give numbers of subjects, as in 2,8,all.")
+    if not (options.pretrained or options.unlabelled):
+        raise NeuroclError("There is nothing to compare with training from scratch. Give --from or --unlabelled.")
+    if options.combined and not (options.pretrained and options.unlabelled):
+        raise NeuroclError("--combined needs both --from and --unlabelled.")
+    return options

@@ -1,0 +1,86 @@
+"""What a study runs, as its folder keeps it. Needs no torch, so that `status` answers at once."""
+
+import json
+from itertools import product
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel, ValidationError
+
+from neurocl.errors import NeuroclError
+
+PLAN_FILE, SCORED_FILE = "study.json", "scored.json"
+FORMAT_VERSION = 1
+SCRATCH = "scratch"
+
+Labelled = int | Literal["all"]
+
+
+class Arm(BaseModel):
+    """One way to train. `baseline` names the arm that it is compared with."""
+
+    keys: dict[str, Any]
+    baseline: str | None = None
+    description: str
+    # How many of the scored subjects its pretrained weights saw without labels.
+    seen_without_labels: int = 0
+
+
+class Trial(NamedTuple):
+    """One model to train and score. It is one run, or one for each rate."""
+
+    arm: str
+    labelled: Labelled
+    seed: int
+    fold: int
+
+    def folder(self, study: Path) -> Path:
+        return study / "runs" / self.arm / f"labelled-{self.labelled}" / f"seed-{self.seed}-fold-{self.fold}"
+
+    def scored(self, study: Path) -> dict[str, Any] | None:
+        file = self.folder(study) / SCORED_FILE
+        try:
+            return json.loads(file.read_text()) if file.exists() else None
+        except ValueError:
+            raise NeuroclError(f"{file} is damaged. Remove its folder, and the study repeats that run.") from None
+
+    def __str__(self) -> str:
+        return f"{self.arm}, {self.labelled} labelled, seed {self.seed}, fold {self.fold}"
+
+
+class Plan(BaseModel):
+    """`identities` says what shaped the results of every arm that the folder has ever held."""
+
+    format_version: int = FORMAT_VERSION
+    arms: dict[str, Arm]
+    identities: dict[str, dict[str, Any]]
+    labelled: list[Labelled]
+    seeds: int
+    # The subjects that each fold scores.
+    folds: list[list[str]]
+    rates: list[float]
+    keep_models: bool
+    notes: list[str]
+
+    def trials(self) -> list[Trial]:
+        """Arms change fastest, so that a study that is cut short has whole pairs."""
+        order = product(range(self.seeds), range(len(self.folds)), self.labelled, self.arms)
+        return [Trial(arm, labelled, seed, fold) for seed, fold, labelled, arm in order]
+
+    def pending(self, study: Path) -> list[Trial]:
+        return [trial for trial in self.trials() if not (trial.folder(study) / SCORED_FILE).exists()]
+
+    def seconds_left(self, study: Path) -> float | None:
+        """Of one process, at the pace so far."""
+        taken = [scored["seconds"] for trial in self.trials() if (scored := trial.scored(study))]
+        return sum(taken) / len(taken) * (len(self.trials()) - len(taken)) if taken else None
+
+
+def read_plan(study: Path) -> Plan:
+    try:
+        plan = Plan.model_validate_json((study / PLAN_FILE).read_bytes())
+    except ValidationError:
+        raise NeuroclError(f"{study / PLAN_FILE} is damaged, or is not a study's. Choose another --out.") from None
+    if plan.format_version > FORMAT_VERSION:
+        raise NeuroclError(f"{study} has study format {plan.format_version}. Upgrade neurocl to read it.")
+    return plan

@@ -1,0 +1,77 @@
+"""`neurocl study`, here or on Slurm."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from neurocl.config.durations import clock
+from neurocl.data.store import Store
+from neurocl.errors import NeuroclError
+from neurocl.evaluation.metrics.wording import METRICS, number
+from neurocl.slurm.client import queued_job
+from neurocl.slurm.options import Allocation
+from neurocl.storage.atomic import write_text
+from neurocl.storage.claim import claim
+from neurocl.studies.folds import Cohort
+from neurocl.studies.options import StudyOptions
+from neurocl.studies.plan import PLAN_FILE, Plan, Trial
+from neurocl.studies.planning import announce, continued, make_plan
+from neurocl.studies.report import report_study
+from neurocl.studies.statistics import plain_score
+from neurocl.studies.submission import submit_study
+from neurocl.studies.trials import Paused, remove_checkpoints, run_trial
+from neurocl.system.process import catching_signals, signalled
+
+log = logging.getLogger(__name__)
+
+
+def run_trials(plan: Plan, trials: list[Trial], study: Path, store: Store, cohort: Cohort) -> None:
+    with catching_signals():
+        for trial in trials:
+            if signalled():
+                raise Paused(study)
+            run_trial(plan, trial, study, store, cohort)
+            metric, score = plain_score(pd.DataFrame((trial.scored(study) or {})["cases"]))
+            total, left = len(plan.trials()), len(plan.pending(study))
+            log.info(
+                "%d/%d  %s: %s %s%s",
+                *(total - left, total, trial, METRICS[metric], number(score, metric)),
+                f"  (about {clock(plan.seconds_left(study) or 0)} left)" if left else "",
+            )
+
+
+def run_study(
+    keys: Mapping[str, Any],
+    study: Path,
+    options: StudyOptions,
+    dry_run: bool = False,
+    slurm: tuple[Allocation, Mapping[str, str]] | None = None,
+) -> dict[str, Any]:
+    """What results.json holds; empty until every run is scored. `slurm` has each run's allocation and environment."""
+    plan, store, cohort, parents = make_plan(keys, options)
+    plan = continued(plan, study)
+    announce(plan, study, store, cohort, parents)
+    parents.clear()
+    if dry_run:
+        return {}
+    if job := queued_job(study):
+        raise NeuroclError(f"{study} is taken: {job}. Wait for it, or cancel the study's jobs.")
+    study.mkdir(parents=True, exist_ok=True)
+    with claim(study):
+        write_text(study / PLAN_FILE, plan.model_dump_json(indent=1))
+        pending = plan.pending(study)
+        # A kill may have come between a score and the removal.
+        for trial in set(plan.trials()) - set(pending):
+            remove_checkpoints(trial.folder(study))
+        if slurm and pending:
+            submit_study(plan, study, *slurm)
+            return {}
+        try:
+            run_trials(plan, pending, study, store, cohort)
+        except Paused:
+            log.info("The study is paused. The same command goes on with it.")
+            return {}
+        return report_study(plan, study)

@@ -1,0 +1,28 @@
+"""Where a study stands."""
+
+import json
+from pathlib import Path
+
+from neurocl.config.durations import clock
+from neurocl.slurm.client import queued_job
+from neurocl.storage.claim import owner_of
+from neurocl.storage.status import STATUS_FILE
+from neurocl.studies.plan import read_plan
+
+
+def describe_study(study: Path) -> tuple[dict[str, str], list[Path]]:
+    """Its lines, and its runs that have begun and are not yet scored."""
+    plan, job = read_plan(study), queued_job(study)
+    pending, total = plan.pending(study), len(plan.trials())
+    working = sum(owner_of(trial.folder(study)) is not None for trial in pending)
+    is_going = working or job or owner_of(study)
+    state = "running" if is_going else "stopped; the same command goes on with it" if pending else "finished"
+    lines = {"state": state, "progress": f"{total - len(pending)} of {total} models scored"}
+    if pending and (seconds := plan.seconds_left(study)):
+        lines["time left"] = f"about {clock(seconds / max(working, 1))}, with {max(working, 1)} at a time"
+    if job:
+        lines["slurm"] = f"the report's {job}"
+    if not pending and (results := study / "results.json").exists():
+        lines["verdict"] = " ".join(json.loads(results.read_text())["verdicts"])
+        lines["report"] = str(study / "report.html")
+    return lines, [file.parent for trial in pending for file in sorted(trial.folder(study).glob(f"*/{STATUS_FILE}"))]
