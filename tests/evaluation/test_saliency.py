@@ -35,12 +35,11 @@ def explained(store, folder, keys):
     return neurocl.explain(neurocl.train("finetune", keys), store, folder / "out")
 
 
-def near_the_spot(file):
-    """How many times the map's mean it is there."""
-    image = nib.load(file)
-    points = nib.affines.apply_affine(image.affine, np.moveaxis(np.indices(image.shape), 0, -1))
-    heat = image.get_fdata()
-    return heat[np.linalg.norm(points - SPOT, axis=-1) < 12].mean() / heat[np.linalg.norm(points, axis=-1) < 48].mean()
+def misses(folder, maps):
+    """How far from the spot the peak of each map lies, in millimetres."""
+    images = [nib.load(folder / name) for name in maps]
+    peaks = [nib.affines.apply_affine(i.affine, np.unravel_index(i.get_fdata().argmax(), i.shape)) for i in images]
+    return np.linalg.norm(np.array(peaks) - SPOT, axis=1)
 
 
 def test_the_map_finds_a_planted_signal_and_with_random_weights_it_does_not(store, tmp_path):
@@ -50,5 +49,5 @@ def test_the_map_finds_a_planted_signal_and_with_random_weights_it_does_not(stor
     source, written = nib.load(table["path"][0]), nib.load(learnt / table["map"][0])
     assert written.shape == source.shape and np.allclose(written.affine, source.affine)
     assert len([*(learnt / "pictures").iterdir()]) == 40
-    for name in ("mean.nii.gz", table["map"][0]):
-        assert near_the_spot(learnt / name) > 4 and near_the_spot(random / name) < 2
+    for maps in (["mean.nii.gz"], table["map"]):
+        assert np.median(misses(learnt, maps)) < 12 < 24 < np.median(misses(random, maps))
