@@ -153,7 +153,7 @@ def test_no_flag_is_unknown(page):
     code = [*spans(page), *shell_lines(page)]
     assert set(FLAG.findall(" ".join(code))) - known == set()
     for name, rest in (found for text in code for found in re.findall(r"\bneurocl ([a-z]+)([^#;]*)", text)):
-        passed_on = FLAGS_OF_OTHER_PROGRAMS["Slurm"] if name == "submit" else ()
+        passed_on = FLAGS_OF_OTHER_PROGRAMS["Slurm"] if name in ("submit", "study") else ()
         assert set(FLAG.findall(rest)) - commands()[name] - set(passed_on) == set(), name
 
 

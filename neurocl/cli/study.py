@@ -56,8 +56,8 @@ def command(
         # Copied now, because importing torch points its caches at this node's folders.
         slurm = Allocation(parse_limit(time), gpus_per_node=gpus_per_node, sbatch_options=for_sbatch), dict(os.environ)
     given = {"pretrained": pretrained or (), "unlabelled": unlabelled, "combined": combined, "labelled": labelled}
-    given |= {"folds": folds, "seeds": seeds, "rates": rates, "keep_models": keep_models}
-    options = read_options(given | {"assume_unlabelled": assume_unlabelled})
+    repeats = {"folds": folds, "seeds": seeds, "rates": rates}
+    options = read_options({**given, **repeats, "keep_models": keep_models, "assume_unlabelled": assume_unlabelled})
     keys = read_arguments([*words, *["--trust"] * trust])
 
     from neurocl.studies.running import run_study

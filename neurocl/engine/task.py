@@ -151,7 +151,7 @@ class Task(ABC):
         return seen
 
     @classmethod
-    def is_steered_by_validation(cls, settings: Settings) -> bool:
+    def is_steered_by_validation(cls, settings: Any) -> bool:
         return cls.result == "best" or settings.eval.patience is not None or settings.optim.schedule == "plateau"
 
     def initialise(self, model: nn.Module, saved: SavedModel) -> set[str]:

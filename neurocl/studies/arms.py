@@ -27,7 +27,7 @@ _SET_BY_THE_STUDY = {
 }
 # These protect pretrained weights, and would only weaken a network that starts at random.
 _FOR_PRETRAINED = ("task.freeze_encoder", "optim.encoder_lr_scale", "optim.layer_decay")
-_FOR_TEACHER = ("task.teacher_start", "task.teacher_momentum")
+_FOR_TEACHER = ("task.teacher_start", "task.teacher_momentum", "task.teacher_weight")
 _SHAPING = ("train.steps", "train.epochs", "eval.every_steps", "eval.every_epochs", "eval.patience")
 
 
@@ -62,7 +62,8 @@ def _common_keys(keys: Mapping[str, Any], options: StudyOptions) -> dict[str, An
 
 def make_arms(keys: Mapping[str, Any], options: StudyOptions) -> tuple[dict[str, Arm], dict[str, SavedModel]]:
     """The arms, and the model from which each pretrained one starts. Each architecture has its own scratch arm."""
-    common, arms, parents = _common_keys(keys, options), {}, {}
+    arms: dict[str, Arm] = {}
+    common, parents = _common_keys(keys, options), {}
     alone = _without(common, _FOR_TEACHER) if options.unlabelled else common
     teacher = {"task.unlabelled": str(options.unlabelled)} | {key: common[key] for key in _FOR_TEACHER if key in common}
     taught = "with a mean teacher on unlabelled scans"

@@ -1,9 +1,8 @@
-"""What the choice of positives and of negatives does on the synthetic cohort: the demo's recipe, four ways.
+"""What the choice of positives and of negatives does on the synthetic cohort: the recipe `demo`, four ways.
 
-python scripts/experiments/synthetic_pairs.py --out demo
+python scripts/experiments/synthetic_pairs.py --out runs/pairs
 
-It ends with the probes on shuffled labels. Finished runs are reused, the demo's own among them.
-docs/results.md has the results.
+Finished runs are reused. docs/results.md has the results.
 """
 
 import argparse
@@ -39,7 +38,6 @@ CONTRASTS = [
     ("SimCLR, one site a batch", "SimCLR"),
 ]
 METRICS = {"Other visit, top-1": "top1", "Site AUC": "auc", "Age MAE": "mae"}
-SHUFFLES = 20
 
 
 def scores(features: np.ndarray, store: Store, sample: Sample) -> np.ndarray:
@@ -60,25 +58,9 @@ def print_row(name: str, row: np.ndarray, sign: str = "") -> None:
     print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
-def print_shuffled(features: np.ndarray, store: Store, sample: Sample) -> None:
-    """The probes after subjects swap labels. Each has two consecutive scans."""
-    rng, weights = np.random.default_rng(0), subject_weights(sample.subjects)
-    for column, metric, sign in (("age", "mae", -1), ("sex", "auc", 1)):
-        target, figures, wins = read_target(store, column, sample.rows, sample.subjects), [], 0
-        for _ in range(SHUFFLES):
-            y = rng.permutation(target.y.reshape(-1, 2)).flatten()
-            found = cross_validate(features, y, sample.subjects, len(target.classes))
-            probe, chance = (probe_scores(y, own, weights)[metric] for own in (found.linear, found.constant))
-            figures.append((probe[0], chance[0]))
-            wins += interval(sign * (probe - chance))["low"] > 0
-        (mean, by_chance), spread = np.mean(figures, 0), np.std(figures, 0)[0]
-        print(f"Shuffled {column}: {metric} {mean:.2f} (SD {spread:.2f}), chance {by_chance:.2f}; ", end="")
-        print(f"called better than chance in {wins} of {SHUFFLES}.")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--out", type=Path, default=Path("demo"))
+    parser.add_argument("--out", type=Path, default=Path("runs/pairs"))
     out = parser.parse_args().out
     store, features, found = open_store(make_synthetic_store(out / "synthetic")), {}, {}
     print(f"| Positives and batches | {' | '.join(METRICS)} |\n|---|---|---|---|")
@@ -91,7 +73,6 @@ def main() -> None:
         print_row(name, found[name])
     for name, other in CONTRASTS:
         print_row(f"({name}) - ({other})", found[name] - found[other], "+")
-    print_shuffled(features["Same subject"], store, sample)
 
 
 if __name__ == "__main__":

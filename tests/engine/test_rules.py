@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from neurocl.engine.backend.zero_config import complete_zero_config, find_zero_config
 from neurocl.errors import NeuroclError
+from neurocl.models.batch_norm import GlobalBatchNorm
 from neurocl.training.resolve import resolve
 from neurocl.training.run import build_loop, train
 from tests.launching import on_ranks
@@ -76,7 +77,7 @@ def length(tensors):
 
 def with_torch_batch_norm(model):
     for module in model.modules():
-        if isinstance(module, nn.BatchNorm3d):
+        if isinstance(module, GlobalBatchNorm):
             module.__class__ = nn.BatchNorm3d
     return model
 

@@ -37,7 +37,7 @@ def written_keys(run):
 def command(*words):
     with pytest.raises(SystemExit) as ended:
         main([str(word) for word in words])
-    assert not ended.value.code
+    assert not ended.value.code, ended.value.code
 
 
 def assert_keys_kept(now, released):

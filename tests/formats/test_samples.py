@@ -11,6 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 import neurocl
+from neurocl.tasks.promptable import pretrained
+from neurocl.tasks.promptable.pretrained import find_sam
 from neurocl.training.run import train
 from tests.formats.released import SAMPLES, command, read_json, written_keys
 from tests.runs import PauseAt, final_tensors, history, relative_error, status
@@ -106,7 +108,9 @@ def test_the_model_predicts_the_same_table(sample, kind):
 
 @pytest.mark.parametrize("kind", ["run", "export"])
 @pytest.mark.parametrize("sample", ["segmentation-monai", "segmentation-encoder", "promptable"])
-def test_the_model_predicts_the_same_mask(sample, kind):
+def test_the_model_predicts_the_same_mask(sample, kind, monkeypatch):
+    # The card names its base SAM by the folder in which the archive was packed.
+    monkeypatch.setattr(pretrained, "find_sam", lambda name: find_sam(Path(name).name))
     mask, expected = map(nib.load, predict(sample, kind, "pet.nii.gz"))
     np.testing.assert_allclose(mask.affine, expected.affine, atol=1e-5)
     # Rounding may tip one voxel over its threshold.

@@ -35,7 +35,7 @@ def test_standard_sizes_and_no_batch_norm(name, millions):
     with torch.device("meta"):
         network = encoder_settings({"name": name}).build(1, (91, 109, 91))
     assert sum(parameter.numel() for parameter in network.parameters()) / 1e6 == pytest.approx(millions, abs=0.1)
-    assert not any(isinstance(module, nn.BatchNorm3d) for module in network.modules())
+    assert not any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in network.modules())
 
 
 @pytest.mark.parametrize("keys", [VIT, VIT | {"skip_background": True}, RESNET, RESNET | {"name": "resnet50"}])

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from monai.losses import DiceCELoss
+from torch.nn.functional import cross_entropy
 
 import neurocl
 from neurocl.errors import NeuroclError
@@ -36,25 +37,41 @@ def keys(store, tmp_path):
     )
 
 
+PEER = DiceCELoss(include_background=False, to_onehot_y=True, softmax=True)
+
+
+def test_mixed_views_have_one_dice_for_the_slot(keys):
+    task, model = build_task(run := keys("run", {"task.mixed_views": True})), initial_model(run)
+    model.decoder.head[1].reset_parameters()
+    batch = task.augment(task.load(0, range(2)))
+    logits, classes, block = model(**batch.inputs), batch.targets["classes"], batch.targets["block"]
+    wanted = []
+    for slot, inside in enumerate(block):
+        first, second = classes[slot], classes[2 + slot]
+        labels = torch.cat([first * inside + second * ~inside, second * inside + first * ~inside])
+        wanted.append(PEER(torch.cat([*logits[2 * slot : 2 * slot + 2]], 1)[None].double(), labels[None, None]))
+    loss = task.loss(logits, batch.targets, 0)
+    assert (loss.total / loss.count).item() == pytest.approx(torch.stack(wanted).mean().item(), rel=1e-5)
+
+
 def test_the_loss_is_that_of_the_teachers_labels_on_swapped_blocks(keys, store):
-    taught = taught_on(store.path) | {"task.teacher_start": 0, "train.steps": 1, "task.mirror": True}
-    run = keys("run", taught, {"augment.flip.probability": 0.5, "task.swap_labels": [[17, 53]]})
+    taught = taught_on(store.path) | {"task.teacher_start": 0, "task.teacher_weight": 3, "task.mirror": True}
+    run = keys("run", taught, {"augment.flip.probability": 0.5, "task.swap_labels": [[17, 53]], "train.steps": 1})
     task, model = build_task(run), initial_model(run)
     batch = task.augment(task.load(0, range(2)))
     # A fresh teacher finds only background. This one must have an opinion.
     model.teacher.decoder.head[1].reset_parameters()
-    outputs, mild, wanted = model(**batch.inputs), batch.inputs["unlabelled"], []
+    model.decoder.head[1].reset_parameters()
+    outputs, mild, block = model(**batch.inputs), batch.inputs["unlabelled"], batch.targets["block"][:, None]
     votes = (
         model.teacher(mild).double().softmax(1) + model.teacher(mild.flip(2)).double().softmax(1).flip(2)[:, [0, 2, 1]]
     )
     assert len(votes.argmax(1).unique()) == 3
-    for true, guessed, block in zip(batch.targets["classes"], votes.argmax(1), batch.targets["block"], strict=True):
-        wanted += [true * block + guessed * ~block, guessed * block + true * ~block]
-    peer = DiceCELoss(include_background=False, to_onehot_y=True, softmax=True)
+    first, second = outputs[0][::2].double(), outputs[0][1::2].double()
+    labelled = PEER(first * block + second * ~block, batch.targets["classes"][:, None])
+    wanted = labelled + 3 * cross_entropy(second * block + first * ~block, votes.argmax(1))
     loss = task.loss(outputs, batch.targets, 0)
-    assert (loss.total / loss.count).item() == pytest.approx(
-        peer(outputs[0].double(), torch.stack(wanted)[:, None]).item(), rel=1e-5
-    )
+    assert (loss.total / loss.count).item() == pytest.approx(wanted.item(), rel=1e-5)
 
     model = initial_model(run)
     loss = task.loss(model(**batch.inputs), batch.targets, 0)

@@ -148,7 +148,8 @@ def test_a_coded_diagnosis_with_gaps(keys, clinic, tmp_path, caplog, capsys):
     assert saved.card.seen.subjects == sorted(store.scans["subject"][truth.notna() & (split == "train")])
 
     table = predict(case["run.dir"], clinic, tmp_path)
-    assert list(table) == ["path", "subject", "session", "prediction", "p_1", "p_2"] and len(table) == 53
+    assert list(table) == ["path", "subject", "session", "prediction", "p_1", "p_2", "truth", "split", "seen"]
+    assert len(table) == 53
     assert table["prediction"].tolist() == np.where(table["p_2"] > table["p_1"], 2, 1).tolist()
     losses = -np.log(table["p_2"].where(truth == 2, table["p_1"]))[truth.notna()]
     assert history(case["run.dir"])[-1]["val_loss"] == pytest.approx(losses[split == "val"].mean(), rel=1e-5)
@@ -194,7 +195,7 @@ def test_a_frozen_encoder_keeps_its_weights_and_statistics(small_store, pretrain
 
 def test_a_frozen_encoders_features_are_standardised(small_store, pretrained, tmp_path):
     finetune(small_store, tmp_path, pretrained, "task.freeze_encoder=true", "augment.preset=off")
-    model, store = Supervised.trained_model(open_model(tmp_path)).eval(), open_store(small_store)
+    model, store = Supervised.trained_model(open_model(tmp_path)).network.eval(), open_store(small_store)
     model.head = torch.nn.Identity()
     features = model(torch.stack([store[row] for row in store.rows("train")]))
     assert features.mean(0).norm() < 0.5 * features.std(0).norm()

@@ -72,4 +72,4 @@ def measure_case(store: Store, row: int, probabilities: np.ndarray, card: Segmen
     surfaces = {value: surface_measures(truth == value, predicted == value, affine, tolerance) for value in dice}
     for name in ("hd95", "surface_dice"):
         figures |= _with_mean(name, {value: own[name] for value, own in surfaces.items()})
-    return figures | {"volume_true_ml": millilitres(np.count_nonzero(truth), affine)}
+    return figures | {"volume_true_ml": millilitres(int(np.count_nonzero(truth)), affine)}

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from neurocl.augment.settings import AugmentSettings
 from neurocl.config.settings import BelowOne, Probability, Settings, TaskSettings
@@ -28,6 +28,7 @@ class SegmentationOptions(TaskSettings):
     unlabelled: Path | None = None
     teacher_start: BelowOne = 0.35
     teacher_momentum: BelowOne = 0.98
+    teacher_weight: PositiveFloat = 4
 
     def relabelling(self) -> dict[int, int]:
         """What the stored label values become, where that is another value."""
@@ -43,7 +44,7 @@ class SegmentationSettings(Settings):
     @model_validator(mode="after")
     def _check_labels(self) -> Self:
         task = self.task
-        task.refuse_unless(task.unlabelled, "task.unlabelled", "teacher_start", "teacher_momentum")
+        task.refuse_unless(task.unlabelled, "task.unlabelled", "teacher_start", "teacher_momentum", "teacher_weight")
         if task.mirror and not self.augment.flip.probability:
             raise ValueError("task.mirror needs a model that trains on flips. Set augment.flip.probability=0.5")
         swapped = [value for pair in task.swap_labels for value in pair]

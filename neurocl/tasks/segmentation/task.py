@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
 from neurocl.augment.settings import AugmentSettings, Transform
 from neurocl.data.splits import Splits
@@ -30,7 +31,7 @@ from neurocl.tasks.segmentation.prediction import dice_table, write_masks
 from neurocl.tasks.segmentation.settings import SegmentationSettings
 from neurocl.tasks.segmentation.sides import sided_pairs
 from neurocl.tasks.segmentation.teacher import TaughtSegmenter, open_unlabelled
-from neurocl.tasks.segmentation.views import PatchViews, Source, swap_blocks
+from neurocl.tasks.segmentation.views import PatchViews, Source, unswap_blocks
 
 log = logging.getLogger(__name__)
 
@@ -152,18 +153,22 @@ class Segmentation(Task):
         return self._views.augment(batch)
 
     def loss(self, outputs: Tensor | tuple[Tensor, Tensor], targets: dict[str, Tensor], step: int) -> Loss:
-        classes, logs = targets["classes"], {}
+        task, classes, logs = self.settings.task, targets["classes"], {}
         if not isinstance(outputs, Tensor):
-            outputs, taught = outputs
-            logs["teacher_foreground"] = (taught > 0).float().mean((1, 2, 3)).sum()
-            classes = torch.cat([classes, taught.long()])
-        views_of_slot = 1
-        if "block" in targets:
-            classes, views_of_slot = swap_blocks(classes, targets["block"]), 2
+            outputs, guessed = outputs
+            outputs, unlabelled = unswap_blocks(outputs, targets["block"][:, None])
+            # No Dice here: it rewards a generous outline of what is uncertain, and the teacher would learn that too.
+            logs["taught_loss"] = cross_entropy(unlabelled, guessed, reduction="none").mean((1, 2, 3)).sum()
+            logs["teacher_foreground"] = (guessed > 0).float().mean((1, 2, 3)).sum()
+        elif "block" in targets:
+            outputs = torch.cat(unswap_blocks(outputs, targets["block"][:, None]), dim=2)
+            classes = torch.cat(classes.chunk(2), dim=1)
         # Without cross-entropy, only the background's Dice can punish a false lesion in an empty patch.
-        dice_only = self.settings.task.loss == "dice"
-        dice, entropy = (each.sum() / views_of_slot for each in dice_and_cross_entropy(outputs, classes, dice_only))
-        return Loss(dice if dice_only else dice + entropy, self.settings.train.batch_size, {"dice_loss": dice, **logs})
+        dice, entropy = (each.sum() for each in dice_and_cross_entropy(outputs, classes, task.loss == "dice"))
+        total = dice if task.loss == "dice" else dice + entropy
+        if logs:
+            total = total + task.teacher_weight * logs["taught_loss"]
+        return Loss(total, self.settings.train.batch_size, {"dice_loss": dice, **logs})
 
     def momentum(self, step: int) -> float:
         return self.settings.task.teacher_momentum

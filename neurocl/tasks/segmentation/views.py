@@ -38,6 +38,12 @@ def swap_blocks(patches: Tensor, block: Tensor) -> Tensor:
     return torch.stack([torch.where(block, first, second), torch.where(block, second, first)], dim=1).flatten(0, 1)
 
 
+def unswap_blocks(mixed: Tensor, block: Tensor) -> tuple[Tensor, Tensor]:
+    """The first and the second patches, from what `swap_blocks` made of them."""
+    inside, outside = mixed.unflatten(0, (-1, 2)).unbind(1)
+    return torch.where(block, inside, outside), torch.where(block, outside, inside)
+
+
 @dataclass
 class PatchViews:
     settings: SegmentationSettings
