@@ -83,6 +83,13 @@ def test_the_loss_is_that_of_the_teachers_labels_on_swapped_blocks(keys, store):
     assert "only background" in task.collapse(history(run["run.dir"])[0])
 
 
+def test_the_teachers_labels_stay_classes_in_half_precision(keys, store):
+    taught = taught_on(store.path) | {"task.teacher_start": 0, "train.steps": 1}
+    runs = [neurocl.train(None, keys(name, taught, {"train.precision": name})) for name in ("fp32", "bf16")]
+    exact, rounded = (history(run)[0]["taught_loss"] for run in runs)
+    assert rounded == pytest.approx(exact, rel=2e-2) and rounded != exact
+
+
 def test_images_and_labels_swap_the_same_block(keys, store):
     task = build_task(keys("run", {"task.unlabelled": store.path, "task.teacher_start": 0, "augment.preset": "off"}))
     loaded = task.load(0, range(2))

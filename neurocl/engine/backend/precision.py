@@ -49,7 +49,8 @@ class Autocast(nn.Module):
         if self._dtype == torch.float32:
             return self.model(**inputs)
         with torch.autocast(self._device, self._dtype):
-            return tree_map_only(Tensor, Tensor.float, self.model(**inputs))
+            outputs = self.model(**inputs)
+        return tree_map_only(Tensor, lambda each: each.float() if each.is_floating_point() else each, outputs)
 
 
 @dataclass
