@@ -87,7 +87,9 @@ def compare_on_age(store: Store, pretrained: Path, scratch: Path) -> dict[str, A
     """The error of both age models, and of probes of the controls with the same labels, on subjects new to all."""
     saved, ages, subjects = open_model(pretrained), store.label("age").to_numpy(float), store.scans["subject"]
     labelled = np.flatnonzero(subjects.isin(open_model(scratch).card.seen.subjects or ()))
-    unseen = choose_sample(store, saved.card.seen | open_model(scratch).card.seen)
+    # With one validation, at the last step, those subjects' labels chose nothing.
+    seen = (saved.card.seen | open_model(scratch).card.seen).model_copy(update={"validation": []})
+    unseen = choose_sample(store, seen)
     predicted = {
         name: run_on_scans(api.load_model(run), store, unseen.rows.tolist(), torch.device("cpu"))[:, 0].numpy()
         for name, run in ((ENCODER, pretrained), ("scratch", scratch))

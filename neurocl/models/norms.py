@@ -73,6 +73,20 @@ class LeanInstanceNorm(nn.InstanceNorm3d):
         return _normalise(x, x.shape[1], self) if x.ndim == 5 else super().forward(x)
 
 
+class ViewNorm(nn.GroupNorm):
+    """Instance normalisation that keeps a channels-last layout, and half precision."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels, channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.device.type != "cpu":
+            return _normalise(x, self.num_groups, self)
+        # A batch of one view: in this layout, a CPU's BatchNorm kernel is several times quicker than its GroupNorm's.
+        options = (self.weight, self.bias, None, None, True, 0.0, self.eps, False)
+        return torch.cat([torch.batch_norm(view, *options) for view in x.split(1)])
+
+
 def use_lean_norms(model: nn.Module) -> None:
     """CUDA's autocast runs GroupNorm in float32, and keeps its input and all that follows it at twice the size.
 

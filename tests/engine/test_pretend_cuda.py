@@ -33,6 +33,7 @@ VARIANTS = {
     "decoder": ("segmentation", VIT),
     "masked_unet": ("masked", PRETRAINING["masked unet"]),
     "hybrid_rotary_chunks": ("hybrid", PRETRAINING["hybrid vit"] | {"train.chunk_size": 4}),
+    "teacher_carrying": ("segmentation", UNET | {"task.teacher_start": 0.5, "task.carry_labels": True}),
     "teacher": (
         "segmentation",
         UNET
@@ -62,7 +63,7 @@ def runs(small_store, tmp_path_factory):
 def keys_of(runs, case, name, *changes):
     task, own = CASES[case]
     keys = runs.keys(task, f"{case}-{name}", {"optim.name": "adamw", "optim.lr": 1e-4}, own, *changes)
-    return keys | ({"task.unlabelled": keys["data.store"]} if case == "teacher" else {})
+    return keys | ({"task.unlabelled": keys["data.store"]} if case.startswith("teacher") else {})
 
 
 def assert_waits(journal, case):

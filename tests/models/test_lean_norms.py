@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from neurocl.engine.backend.precision import Autocast
-from neurocl.models.norms import LeanGroupNorm, LeanInstanceNorm, use_lean_norms
+from neurocl.models.norms import LeanGroupNorm, LeanInstanceNorm, ViewNorm, use_lean_norms
 
 LAYERS = {
     "groups": lambda: nn.GroupNorm(2, 6),
@@ -65,6 +65,17 @@ def test_half_precision_rounds_only_the_results(dtype, device):
     expected = output_and_gradients(exact, x.double(), weights)
     assert_near(found[:2], expected[:2], torch.finfo(dtype).eps / 2)
     assert_near(found[2:], expected[2:], 1e-4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d], ids=["first", "last"])
+def test_a_view_norm_is_instance_normalisation(layout, device):
+    exact, ours = lean_and_exact("instance", device)[1], ViewNorm(6).to(device)
+    ours.load_state_dict(exact.state_dict())
+    x, weights = (torch.randn(3, 6, 4, 5, 7, device=device).contiguous(memory_format=layout) + 1 for _ in range(2))
+    assert_near(output_and_gradients(ours, x, weights), output_and_gradients(exact, x.double(), weights), 2e-5)
+    expected = output_and_gradients(exact, x.double(), weights, second=True)
+    assert_near(output_and_gradients(ours, x, weights, second=True), expected, 2e-5)
 
 
 def test_features_without_voxels_and_a_compiled_layer():

@@ -12,7 +12,11 @@ from tests.tasks.objectives import DROPPING_VIT, PATCHES, PRETRAINING, UNET, tau
 
 pytestmark = pytest.mark.slow
 
-SEGMENTERS = {"teacher vit": DROPPING_VIT | {"model.filters": 4, "model.stem_stride": 4}, "teacher unet": UNET}
+SEGMENTERS = {
+    "teacher vit": DROPPING_VIT | {"model.filters": 4, "model.stem_stride": 4},
+    "teacher unet": UNET,
+    "teacher with carried labels": UNET | {"task.carry_labels": True, "task.labelled_subjects": 2},
+}
 CHUNKS = {"train.chunk_size": 2}
 LAYOUTS = {
     "ddp": {},

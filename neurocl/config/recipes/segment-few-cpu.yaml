@@ -1,8 +1,15 @@
 # One or a few labelled scans. Add task.unlabelled=STORE, and model.init_from with a run of pretrain-masked-cpu.
-task: {name: segmentation, patch: [32, 32, 32], margin: 4, lesion_probability: 0.5, mirror: true, mixed_views: true}
-model: {name: resunet, filters: 24, levels: 3, stem_stride: 2}
-train: {steps: 1200, batch_size: 1}
-optim: {name: muon, lr: 2e-2, beta2: 0.95, weight_decay: 0.05, schedule: cosine, warmup_steps: 30, hold: 0.4}
+task:
+  name: segmentation
+  patch: [32, 32, 32]
+  margin: 4
+  lesion_probability: 0.5
+  mirror: true
+  mixed_views: true
+  carry_labels: true
+model: {name: resunet, filters: 16, levels: 4, stem_stride: 1}
+train: {steps: 800, batch_size: 1}
+optim: {name: muon, lr: 1.5e-2, beta2: 0.95, weight_decay: 0.05, schedule: cosine, warmup_steps: 30, hold: 0.4}
 augment:
   preset: "off"
   flip: {probability: 0.5}

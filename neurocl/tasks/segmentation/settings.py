@@ -26,9 +26,10 @@ class SegmentationOptions(TaskSettings):
     freeze_encoder: bool = False
     mixed_views: bool = False
     unlabelled: Path | None = None
-    teacher_start: BelowOne = 0.35
+    carry_labels: bool = False
+    teacher_start: BelowOne = 0.75
     teacher_momentum: BelowOne = 0.98
-    teacher_weight: PositiveFloat = 4
+    teacher_weight: PositiveFloat = 2
 
     def relabelling(self) -> dict[int, int]:
         """What the stored label values become, where that is another value."""

@@ -26,6 +26,7 @@ from neurocl.models.saved.transfer import take_part
 from neurocl.models.segmentation.inference import SegmenterCard, WholeScans, segmenter_card
 from neurocl.models.segmentation.settings import NETWORKS
 from neurocl.tasks.segmentation import Prediction
+from neurocl.tasks.segmentation.carrying import Carrier
 from neurocl.tasks.segmentation.loss import dice_and_cross_entropy
 from neurocl.tasks.segmentation.prediction import dice_table, write_masks
 from neurocl.tasks.segmentation.settings import SegmentationSettings
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 
 _MOST_LOGGED_LABELS = 8
 _SCANS_FOR_SIDES = 16
+_LEAST_CARRIED_DICE = 0.5
 
 
 def labelled_splits(store: Store, fold: int | None) -> Splits:
@@ -82,9 +84,9 @@ class Segmentation(Task):
             **task.model_dump(include={"patch", "overlap", "mirror", "swap_labels"}),
         )
         self._check_labels()
-        self._views = PatchViews(
-            settings, self._without_confusing_flips(), self.segmenter, Source(store, self.train_rows)
-        )
+        views, labelled = self._without_confusing_flips(), Source(store, self.train_rows)
+        carrier = self._carrier(views.flip.probability > 0) if task.carry_labels and self.unlabelled else None
+        self._views = PatchViews(settings, views, self.segmenter, labelled, self.unlabelled, carrier)
 
     def _check_labels(self) -> None:
         task, stored, values = (
@@ -120,6 +122,17 @@ class Segmentation(Task):
         self.segmenter.mirror = False
         return augment.model_copy(update={"flip": Transform()})
 
+    def _carrier(self, flips: bool) -> Carrier | None:
+        carrier = Carrier(self.store, self.train_rows, self.segmenter, flips)
+        if math.isnan(dice := carrier.trial()):
+            log.warning("task.carry_labels cannot be tried out on these labels. It suits anatomy, and not lesions.")
+        elif dice < _LEAST_CARRIED_DICE:
+            log.warning("task.carry_labels is switched off: onto a labelled scan, it gives a Dice of only %.2f.", dice)
+            return None
+        else:
+            log.info("Labels that are carried onto a labelled scan have a Dice of %.2f.", dice)
+        return carrier
+
     def build_model(self) -> nn.Module:
         model = TaughtSegmenter(self.segmenter) if self.unlabelled else self.segmenter.build()
         if isinstance(model, TaughtSegmenter):
@@ -146,8 +159,7 @@ class Segmentation(Task):
         return loaded
 
     def load(self, step: int, slots: range) -> Batch:
-        is_taught = step >= self.settings.task.teacher_start * self.total_steps
-        return self._views.load(step, slots, self.unlabelled if is_taught else None)
+        return self._views.load(step, slots, taught=step >= self.settings.task.teacher_start * self.total_steps)
 
     def augment(self, batch: Batch) -> Batch:
         return self._views.augment(batch)
@@ -156,17 +168,20 @@ class Segmentation(Task):
         task, classes, logs = self.settings.task, targets["classes"], {}
         if not isinstance(outputs, Tensor):
             outputs, guessed = outputs
-            outputs, unlabelled = unswap_blocks(outputs, targets["block"][:, None])
-            # No Dice here: it rewards a generous outline of what is uncertain, and the teacher would learn that too.
-            logs["taught_loss"] = cross_entropy(unlabelled, guessed, reduction="none").mean((1, 2, 3)).sum()
             logs["teacher_foreground"] = (guessed > 0).float().mean((1, 2, 3)).sum()
-        elif "block" in targets:
-            outputs = torch.cat(unswap_blocks(outputs, targets["block"][:, None]), dim=2)
-            classes = torch.cat(classes.chunk(2), dim=1)
+            classes = torch.cat([classes, guessed])
+        if "block" in targets:
+            first, second = unswap_blocks(outputs, targets["block"][:, None])
+            if logs and not self._views.carrier:
+                outputs, (classes, guessed) = first, classes.chunk(2)
+                # No Dice here: it rewards a generous outline of what is uncertain, which the teacher would learn too.
+                logs["taught_loss"] = cross_entropy(second, guessed, reduction="none").mean((1, 2, 3)).sum()
+            else:
+                outputs, classes = torch.cat([first, second], dim=2), torch.cat(classes.chunk(2), dim=1)
         # Without cross-entropy, only the background's Dice can punish a false lesion in an empty patch.
         dice, entropy = (each.sum() for each in dice_and_cross_entropy(outputs, classes, task.loss == "dice"))
         total = dice if task.loss == "dice" else dice + entropy
-        if logs:
+        if "taught_loss" in logs:
             total = total + task.teacher_weight * logs["taught_loss"]
         return Loss(total, self.settings.train.batch_size, {"dice_loss": dice, **logs})
 
@@ -181,7 +196,7 @@ class Segmentation(Task):
     def pictures(self, model: Any, device: torch.device) -> dict[str, Tensor]:
         if not self.unlabelled:
             return {}
-        loaded = self._views.load(0, range(min(self.settings.train.batch_size, 2)), self.unlabelled)
+        loaded = self._views.load(0, range(min(self.settings.train.batch_size, 2)), taught=True)
         batch = self.augment(loaded.map(lambda tensor: tensor.to(device)))
         return {
             "teacher/input": batch.inputs["unlabelled"],

@@ -17,6 +17,9 @@ from neurocl.models.segmentation.segmenter import Segmenter
 
 log = logging.getLogger(__name__)
 
+# The teacher overrules a carried label to which it gives less than this probability.
+_VETO = 0.03
+
 
 def open_unlabelled(path: Path, labelled: Store, splits: Splits) -> tuple[Store, np.ndarray]:
     """The store, and the rows of subjects who neither validate nor test, there or among the `labelled`."""
@@ -56,10 +59,15 @@ class TaughtSegmenter(Segmenter):
             self.teacher.eval()
         return self
 
-    def forward(self, volumes: Tensor, unlabelled: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:  # type: ignore[override]
+    def forward(  # type: ignore[override]
+        self, volumes: Tensor, unlabelled: Tensor | None = None, carried: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, Tensor]:
         """The logits of `volumes`, and the teacher's classes `[B, X, Y, Z]` of any `unlabelled` patches."""
         if unlabelled is None:
             return super().forward(volumes)
         with torch.no_grad():
-            classes = self._card.patch_probabilities(self.teacher, unlabelled).max(1).indices
+            probabilities = self._card.patch_probabilities(self.teacher, unlabelled)
+            classes = probabilities.max(1).indices
+            if carried is not None:
+                classes = torch.where(probabilities.gather(1, carried[:, None])[:, 0] < _VETO, classes, carried)
         return super().forward(volumes), classes

@@ -15,10 +15,12 @@ from neurocl.data.sampling.sampler import Stream, random_for, shuffled_rows
 from neurocl.data.store import Store
 from neurocl.engine.task import Batch
 from neurocl.models.segmentation.inference import SegmenterCard
+from neurocl.tasks.segmentation.carrying import Carrier
 from neurocl.tasks.segmentation.settings import SegmentationSettings
 
 # The sides of the swapped block, as shares of the patch's.
 _BLOCK_SIDES = (0.55, 0.9)
+_FLIP = np.eye(3, 4) * (-1, 1, 1, 0)
 
 
 class Source(NamedTuple):
@@ -50,6 +52,8 @@ class PatchViews:
     augmentation: AugmentSettings
     card: SegmenterCard
     labelled: Source
+    unlabelled: Source | None
+    carrier: Carrier | None
 
     def __post_init__(self) -> None:
         self._patches = Patches(self.labelled.store, self.settings.task.lesion_probability, self.card.relabelled)
@@ -61,11 +65,17 @@ class PatchViews:
     def _patch(self, store: Store, row: int, centre: np.ndarray, rng: np.random.Generator, labelled: bool) -> _Patch:
         shape, margin = self.card.patch, self.settings.task.margin
         draw = draw_view(self.augmentation, rng, shape, self._spacing, int(rng.integers(1 << 30)))
-        voxels = torch.from_numpy(cut(store.voxels(row), centre, shape, margin))
         if not labelled:
+            # These scans bring real anatomy, which a warp would only blur.
+            draw = replace(draw, matrix=_FLIP if draw.mirrors else None, elastic=None)
+        voxels = torch.from_numpy(cut(store.voxels(row), centre, shape, margin))
+        if labelled:
+            labels = self.card.relabelled(cut(store.segmentation(row), centre, shape, margin))
+            classes = np.searchsorted(self.card.values, labels)
+        elif self.carrier:
+            classes = cut(self.carrier.classes(store, row), centre, shape, margin)
+        else:
             return _Patch(voxels, None, draw)
-        labels = self.card.relabelled(cut(store.segmentation(row), centre, shape, margin))
-        classes = np.searchsorted(self.card.values, labels)
         if draw.mirrors and self.card.swap_labels:
             classes = np.take(self.card.mirrored_classes(), classes)
         return _Patch(voxels, torch.from_numpy(classes.astype(np.int32)), draw)
@@ -76,8 +86,9 @@ class PatchViews:
         block[tuple(map(slice, starts, starts + sides))] = True
         return torch.from_numpy(block)
 
-    def load(self, step: int, slots: range, unlabelled: Source | None) -> Batch:
-        """The second patches come from `unlabelled`, or else from the labelled scans, in the same way."""
+    def load(self, step: int, slots: range, taught: bool) -> Batch:
+        """The second patches come from the unlabelled scans as soon as something labels them."""
+        unlabelled = self.unlabelled if taught or self.carrier else None
         seed, store, task = self.settings.run.seed, self.labelled.store, self.settings.task
         rows, patches = self._rows(self.labelled, seed, step, slots), []
         for slot, row in zip(slots, rows, strict=True):
@@ -94,25 +105,27 @@ class PatchViews:
                 patches.append(self._patch(source.store, row, centre, rng, labelled=unlabelled is None))
             targets["block"] = torch.stack(blocks)
         targets["classes"] = torch.stack([patch.classes for patch in patches if patch.classes is not None])
-        volumes = torch.stack([patch.voxels for patch in patches])
-        return Batch(rows, {"volumes": volumes}, targets, [patch.draw for patch in patches])
+        inputs = {"volumes": torch.stack([patch.voxels for patch in patches])}
+        if unlabelled and taught:
+            inputs["unlabelled"] = inputs["volumes"][len(rows) :]
+        return Batch(rows, inputs, targets, [patch.draw for patch in patches])
 
     def augment(self, batch: Batch) -> Batch:
-        """`targets["classes"]` has those of the first patches, then those of the second if they are labelled."""
+        """`targets["classes"]` has those of the first patches, then those of the second unless a teacher gives them."""
         sources, known, shape = batch.inputs["volumes"], len(batch.targets["classes"]), self.card.patch
         volumes, classes = augment_with_labels(
             sources[:known], batch.targets["classes"], batch.draws[:known], self._spacing, shape=shape
         )
         assert classes is not None
-        inputs = {}
         if draws := batch.draws[known:]:
+            volumes = torch.cat([volumes, augment(sources[known:], draws, self._spacing, shape=shape)])
+        inputs, classes, slots = {}, classes.long(), len(batch.rows)
+        if "unlabelled" in batch.inputs:
             # The teacher sees the same anatomy as the student, without the changes of intensity.
-            warps = [Draw(matrix=draw.matrix, elastic=draw.elastic) for draw in draws]
-            inputs["unlabelled"] = mild = augment(sources[known:], warps, self._spacing, shape=shape)
-            strong = augment(mild, [replace(draw, matrix=None, elastic=None) for draw in draws], self._spacing)
-            volumes = torch.cat([volumes, strong])
+            flips = [Draw(matrix=draw.matrix) for draw in batch.draws[slots:]]
+            inputs["unlabelled"] = augment(batch.inputs["unlabelled"], flips, self._spacing, shape=shape)
+            if self.carrier:
+                classes, inputs["carried"] = classes.chunk(2)
         if "block" in batch.targets:
             volumes = swap_blocks(volumes, batch.targets["block"][:, None])
-        return replace(
-            batch, inputs={"volumes": volumes, **inputs}, targets={**batch.targets, "classes": classes.long()}
-        )
+        return replace(batch, inputs={"volumes": volumes, **inputs}, targets={**batch.targets, "classes": classes})

@@ -10,14 +10,14 @@ from torch.utils.checkpoint import checkpoint
 
 from neurocl.models.encoders.base import Encoder
 from neurocl.models.folding import fold, unfold
+from neurocl.models.norms import ViewNorm
 from neurocl.models.patches import pad_evenly
 
 _DETAIL_WIDTH = 16
 
 
 def _normalised(inputs: int, outputs: int, side: int = 3, stride: int = 1) -> list[nn.Module]:
-    # A group for each channel is instance normalisation that keeps a channels-last layout.
-    return [nn.Conv3d(inputs, outputs, side, stride, side // 2, bias=False), nn.GroupNorm(outputs, outputs)]
+    return [nn.Conv3d(inputs, outputs, side, stride, side // 2, bias=False), ViewNorm(outputs)]
 
 
 def _activated(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
