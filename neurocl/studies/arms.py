@@ -67,6 +67,8 @@ def make_arms(keys: Mapping[str, Any], options: StudyOptions) -> tuple[dict[str,
     alone = _without(common, _FOR_TEACHER) if options.unlabelled else common
     teacher = {"task.unlabelled": str(options.unlabelled)} | {key: common[key] for key in _FOR_TEACHER if key in common}
     taught = "with a mean teacher on unlabelled scans"
+    if common.get("task.carry_labels"):
+        taught += ", onto which labels were first carried by registration where a trial of that succeeded"
 
     def scratch_arm(own: dict[str, Any], name: str) -> str:
         if same := [other for other, arm in arms.items() if arm.keys == own]:
