@@ -19,6 +19,7 @@ def command(
     ] = None,
     unlabelled: Annotated[Path | None, typer.Option(help="Segmentation: a store for a mean teacher.")] = None,
     combined: Annotated[bool, typer.Option("--combined", help="Also each --from with --unlabelled.")] = False,
+    longer: Annotated[float | None, typer.Option(help="Also train from scratch for this many times as long.")] = None,
     labelled: Annotated[str, typer.Option(help="Numbers of labelled subjects, such as 2,8,all.")] = "all",
     folds: Annotated[int, typer.Option(help="With 1, the store's test split is scored.")] = 5,
     seeds: int = 1,
@@ -56,7 +57,7 @@ def command(
         # Copied now, because importing torch points its caches at this node's folders.
         slurm = Allocation(parse_limit(time), gpus_per_node=gpus_per_node, sbatch_options=for_sbatch), dict(os.environ)
     given = {"pretrained": pretrained or (), "unlabelled": unlabelled, "combined": combined, "labelled": labelled}
-    repeats = {"folds": folds, "seeds": seeds, "rates": rates}
+    repeats = {"folds": folds, "seeds": seeds, "rates": rates, "longer": longer}
     options = read_options({**given, **repeats, "keep_models": keep_models, "assume_unlabelled": assume_unlabelled})
     keys = read_arguments([*words, *["--trust"] * trust])
 

@@ -1,6 +1,7 @@
 """The arms of a study: one recipe, with and without each source of unlabelled knowledge."""
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,9 @@ def _names(models: Sequence[Path]) -> list[str]:
     paths = [model.resolve().parts[1:] for model in models]
     for depth in range(1, max(map(len, paths), default=0) + 2):
         names = ["-".join(path[-depth:]) for path in paths]
-        if len(set(names)) == len(names) and not any(name.startswith((SCRATCH, "unlabelled")) for name in names):
+        if len(set(names)) == len(names) and not any(
+            name.startswith((SCRATCH, "unlabelled", "longer")) for name in names
+        ):
             return names
     raise NeuroclError("--from names a model twice.")
 
@@ -94,6 +97,12 @@ def make_arms(keys: Mapping[str, Any], options: StudyOptions) -> tuple[dict[str,
     if options.unlabelled:
         description = f"from random weights, {taught}"
         arms["unlabelled"] = Arm(keys=arms[SCRATCH].keys | teacher, baseline=SCRATCH, description=description)
+    if options.longer:
+        train = resolve_with_parent(arms[SCRATCH].keys, None)[0].train
+        key, length = ("train.steps", train.steps) if train.steps else ("train.epochs", train.epochs)
+        own = arms[SCRATCH].keys | {key: math.ceil(options.longer * (length or 0))}
+        description = f"from random weights, for {options.longer:g} times as long"
+        arms["longer"] = Arm(keys=own, baseline=SCRATCH, description=description)
     return arms, parents
 
 

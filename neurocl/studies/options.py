@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, ValidationError
 
 from neurocl.config.section import Section
 from neurocl.errors import NeuroclError
@@ -20,6 +20,7 @@ class StudyOptions(Section):
     pretrained: tuple[Path, ...] = ()
     unlabelled: Path | None = None
     combined: bool = False
+    longer: Annotated[float, Field(gt=1, allow_inf_nan=False)] | None = None
     labelled: Annotated[tuple[PositiveInt | Literal["all"], ...], BeforeValidator(_listed)] = ("all",)
     folds: PositiveInt = 5
     seeds: PositiveInt = 1

@@ -55,7 +55,7 @@ def methods(plan: Plan, runs: pd.DataFrame, cases: pd.DataFrame, metric: str) ->
         f"For each of {counted(plan.seeds, 'seed')}{' and each fold' * (folds > 1)}, "
         f"{listed([*map(str, plan.labelled)])} of the other subjects had labels; "
         "these sets were nested, and the same in every arm.",
-        f"Every arm trained for {_span(runs['steps'])} steps with batches of {_span(runs['batch_size'])}, "
+        f"The arms trained for {_span(runs['steps'])} steps with batches of {_span(runs['batch_size'])}, "
         f"the optimizer {settings['optim.name']} and {rate}.",
     ]
     for name in plan.arms:

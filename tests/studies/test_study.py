@@ -170,10 +170,13 @@ def test_subjects_whose_labels_shaped_a_model_are_not_scored_and_validation_choo
 def test_a_mean_teacher_never_sees_the_fold_that_scores_it(small_store, tmp_path):
     keys = TinyRuns(small_store, tmp_path).keys("segmentation", "", {"train.batch_size": 1, "task.teacher_start": 0})
     out = tmp_path / "study"
-    results = neurocl.study(None, keys, out=out, unlabelled=keys["data.store"], folds=2, labelled=1)
+    results = neurocl.study(None, keys, out=out, unlabelled=keys["data.store"], folds=2, labelled=1, longer=1.5)
+    steps = table(out / "runs.tsv").groupby("arm")["steps"].max()
+    assert steps["longer"] > steps["scratch"] == steps["unlabelled"] == steps["longer"] // 1.5
     cases = table(out / "cases.tsv")
-    assert results["metric"] == "dice" and [found["arm"] for found in results["comparisons"]] == ["unlabelled"]
-    assert len(cases) == 16 and set(cases["seen"]) == {"not at all"} and cases["dice"].between(0, 1).all()
+    assert results["metric"] == "dice"
+    assert [found["arm"] for found in results["comparisons"]] == ["unlabelled", "longer"]
+    assert len(cases) == 24 and set(cases["seen"]) == {"not at all"} and cases["dice"].between(0, 1).all()
     assert settings_of(out, "scratch")["task"]["mixed_views"]
     assert "teacher_foreground" in history(next(out.glob("runs/unlabelled/*/*/run")))[0]
 
