@@ -73,9 +73,9 @@ def register(moving: Tensor, fixed: Tensor) -> Tensor:
     """The field that `warp` needs to make `moving` look like `fixed`. Both are `[1, C, X, Y, Z]`, roughly aligned."""
     scans, field = [_standardised(moving), _standardised(fixed)], torch.zeros(1, 3, 2, 2, 2)
     for pooled, iterations in _LEVELS:
-        shape = [max(size // pooled, 2) for size in fixed.shape[2:]]
-        growth = torch.tensor(shape) / torch.tensor(field.shape[2:])
-        field = functional.interpolate(field, shape, mode="trilinear") * growth[:, None, None, None]
-        small_moving, small_fixed = (functional.adaptive_avg_pool3d(scan, tuple(shape)) for scan in scans)
+        x, y, z = (max(size // pooled, 2) for size in fixed.shape[2:])
+        growth = torch.tensor([x, y, z]) / torch.tensor(field.shape[2:])
+        field = functional.interpolate(field, (x, y, z), mode="trilinear") * growth[:, None, None, None]
+        small_moving, small_fixed = (functional.adaptive_avg_pool3d(scan, (x, y, z)) for scan in scans)
         field = _refine(field, small_moving, small_fixed, iterations)
     return field
