@@ -1,4 +1,4 @@
-"""The error that a user's mistake raises."""
+"""The error that a user's mistake raises, and the phrases that messages share."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -20,3 +20,7 @@ def some(items: Iterable[object], limit: int = 4, separator: str = ", ") -> str:
     """The first few items, for a message."""
     first = list(islice(map(str, items), limit + 1))
     return separator.join(first[:limit] + ["..."] * (len(first) > limit))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

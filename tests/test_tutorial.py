@@ -17,8 +17,10 @@ def test_the_tutorial_runs(tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "SUBJECTS", 64)
     lines = [shlex.split(line, comments=True) for line in shell_lines(ROOT / "docs/tutorial.md")]
     for _, *words in (line for line in lines if line[0] != "source"):
+        if words[0] in ("train", "study"):
+            words = [word for word in words if not word.startswith("train.epochs=")] + ["train.steps=2"]
         with pytest.raises(SystemExit) as end:
-            main([*words, *["train.steps=2"] * (words[0] in ("train", "study"))])
+            main(words)
         assert end.value.code == 0, words
     assert len(json.loads((tmp_path / "study/results.json").read_text())["comparisons"]) == 2
     assert {page.parent.name for page in tmp_path.glob("*/report.html")} == {"store", "study", "report", "saliency"}

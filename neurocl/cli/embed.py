@@ -5,6 +5,7 @@ import typer
 
 from neurocl import api
 from neurocl.cli.options import Model, Source, Trust
+from neurocl.errors import counted
 
 
 def command(
@@ -20,4 +21,4 @@ def command(
     table = api.embed(model, source, masks=masks, trust=trust)
     out.parent.mkdir(parents=True, exist_ok=True)
     write_table(table, out)
-    print(f"Wrote {table.shape[1] - 3} features of {len(table)} scans to {out}.")
+    print(f"Wrote {table.shape[1] - 3} features of {counted(len(table), 'scan')} to {out}.")

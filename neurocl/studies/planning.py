@@ -13,9 +13,8 @@ from rich.filesize import decimal
 
 from neurocl.data.splits import Splits
 from neurocl.data.store import Store
-from neurocl.errors import NeuroclError, some
+from neurocl.errors import NeuroclError, counted, some
 from neurocl.evaluation.exposure import HELD_OUT, exposures
-from neurocl.evaluation.metrics.wording import counted
 from neurocl.models.saved.loading import SavedModel
 from neurocl.registry import ENCODERS
 from neurocl.studies.arms import identity, make_arms

@@ -4,8 +4,9 @@ from typing import Any
 
 import pandas as pd
 
+from neurocl.errors import counted
 from neurocl.evaluation.metrics.scores import RESAMPLES
-from neurocl.evaluation.metrics.wording import METRICS, counted, listed, number
+from neurocl.evaluation.metrics.wording import METRICS, listed, number
 from neurocl.studies.plan import SCRATCH, Plan
 from neurocl.version import __version__
 

@@ -235,8 +235,10 @@ def test_the_cpu_recipe_puts_a_decoder_on_a_pretrained_encoder(small_store, stor
     torch.testing.assert_close(after, before, rtol=0, atol=1e-7)
     predict(tmp_path / "run", scans / "case0/pet.nii.gz", tmp_path / "masks")
     assert nib.load(tmp_path / "masks/pet.nii.gz").shape == (14, 22, 12)
-    with pytest.raises(NeuroclError, match="do not fit the model"):
-        train(read_arguments([*words, f"data.store={store.path}", f"run.dir={tmp_path / 'two_channels'}"]))
+    train(read_arguments([*words, f"data.store={store.path}", f"run.dir={tmp_path / 'two_channels'}"]))
+    both = open_model(tmp_path / "two_channels").encoder().state_dict()
+    (stem,) = (name for name in before if both[name].shape != before[name].shape)
+    torch.testing.assert_close(both[stem].unflatten(1, (2, -1)).sum(1), before[stem], rtol=0, atol=1e-7)
 
 
 @pytest.mark.slow

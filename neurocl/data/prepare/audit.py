@@ -16,7 +16,7 @@ from neurocl.data.store.index import Index
 from neurocl.data.tables.cells import NUMBER
 from neurocl.data.tables.columns import SPLITS, label_columns
 from neurocl.data.tables.files import write_table
-from neurocl.errors import NeuroclError, some
+from neurocl.errors import NeuroclError, counted, some
 
 log = logging.getLogger(__name__)
 
@@ -112,5 +112,5 @@ def check(decoded: Decoded, earlier: Index | None, strict: bool, excluded_file: 
 def summary(store: Store, excluded: int) -> str:
     subjects = store.scans.groupby("split")["subject"].nunique()
     splits = ", ".join(f"{subjects.get(split, 0)} {split}" for split in SPLITS)
-    counts = f"{len(store)} scans of {subjects.sum()} subjects ({splits}); {excluded} excluded"
+    counts = f"{counted(len(store), 'scan')} of {counted(subjects.sum(), 'subject')} ({splits}); {excluded} excluded"
     return f"Stored {counts}. See {store.path / 'report.html'}"

@@ -22,7 +22,7 @@ from neurocl.data.prepare.planning import Plan, estimated_bytes
 from neurocl.data.preprocessing import Preprocessing
 from neurocl.data.store.index import Index, Place, checksum
 from neurocl.data.store.shards import Shards
-from neurocl.errors import NeuroclError
+from neurocl.errors import NeuroclError, counted
 from neurocl.system.cores import allowed_cores
 from neurocl.system.progress import track
 
@@ -101,7 +101,8 @@ def decode(plan: Plan, out: Path, earlier: Index | None = None, workers: int | N
         # Stored scans that nothing has claimed have probably just moved.
         new = pending[len(whole - set(places)) :]
         needed, free = estimated_bytes([files[row] for row in new], settings), shutil.disk_usage(out).free
-        log.info("Reading %d scans; about %s will be written (%s free).", len(pending), decimal(needed), decimal(free))
+        scans = counted(len(pending), "scan")
+        log.info("Reading %s; about %s will be written (%s free).", scans, decimal(needed), decimal(free))
         if needed > free:
             raise NeuroclError(
                 f"{out} needs about {decimal(needed)} and its disk has {decimal(free)} free. "

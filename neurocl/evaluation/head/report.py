@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 
 from neurocl.data.tables.files import column_named, write_table
+from neurocl.errors import counted
 from neurocl.evaluation.head import plots
 from neurocl.evaluation.metrics.scores import interval_if_defined, probe_scores, ratio, subject_weights
-from neurocl.evaluation.metrics.wording import METRICS, counted, with_interval
+from neurocl.evaluation.metrics.wording import METRICS, with_interval
 from neurocl.reporting.charts import Chart, save_charts
 from neurocl.reporting.pages import write_page
 from neurocl.reporting.terminal import show_table

@@ -15,6 +15,7 @@ from neurocl.data.images.resampling import Grid, resample
 from neurocl.data.store import Store
 from neurocl.data.store.native import case_names, mask_path, write_nifti
 from neurocl.data.tables.files import write_table
+from neurocl.errors import counted
 from neurocl.models.inference import best_device
 from neurocl.reporting.pages import write_page
 from neurocl.reporting.slices import heat_picture
@@ -74,7 +75,7 @@ def write_maps(network: nn.Module, store: Store, table: pd.DataFrame, out: Path,
     write_table(table.assign(map=[str(path.relative_to(out)) for path in maps]), out / "predictions.tsv")
     shown = table.assign(name=names).head(_SHOWN).to_dict("records")
     write_page(out / "report.html", Path(__file__).with_name("saliency.html.jinja"), count=len(store), shown=shown)
-    log.info("Wrote %d saliency maps and their mean. See %s", len(store), out / "report.html")
+    log.info("Wrote %s and the mean. See %s", counted(len(store), "saliency map"), out / "report.html")
 
 
 def _save_picture(path: Path, scan: np.ndarray, heat: np.ndarray) -> None:

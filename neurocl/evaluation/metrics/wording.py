@@ -43,7 +43,3 @@ def with_interval(figure: Mapping[str, float] | None, metric: str, sign: str = "
 
 def listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
