@@ -27,6 +27,7 @@ pytestmark = pytest.mark.slow
 RECIPES = {
     "vit": VIT,
     "resnet": RESNET,
+    "one_step": {"train.steps": 1},
     "uneven": {"train.batch_size": 9, "sampler.views_per_subject": 3, "task.loss": "sup_con"},
     "clipped": {"optim.clip_norm": 0.01, "optim.lr": 5.0, "task.temperature": 0.01, "train.steps": 1},
     "scheduled": {"optim.schedule": "cosine", "optim.warmup_steps": 2, "train.steps": 5, "optim.weight_decay": 0.1},
@@ -72,7 +73,8 @@ def two_ranks(keys):
     }
     for precision, backend in HALF:
         changes = BACKENDS[backend] | CACHED | {"train.precision": precision}
-        cases[precision, backend] = keys(f"{backend}-{precision}", "vit", changes)
+        for recipe in ("one_step", "vit"):
+            cases[recipe, backend, precision] = keys(f"{backend}-{precision}", recipe, changes)
     assert on_ranks(train_each, cases) == [{}, {}]
     return cases
 
@@ -84,12 +86,12 @@ def test_two_ranks(two_ranks, reference, recipe, backend, cached):
 
 @pytest.mark.parametrize(("precision", "backend"), HALF)
 def test_half_precision_follows_float32(two_ranks, reference, precision, backend):
-    case = two_ranks[precision, backend]
-    # Three steps leave errors of 0.09 in bf16 and 0.0035 in fp16. The floors tell each from the next finer format.
-    least, most = {"bf16": (0.01, 0.1), "fp16": (1e-4, 0.01)}[precision]
-    assert least < update_error(case, reference("vit")) < most
     rounding = torch.finfo({"bf16": torch.bfloat16, "fp16": torch.float16}[precision]).eps
-    for line, expected in zip(history(case["run.dir"])[:3], history(reference("vit"))[:3], strict=True):
+    # One step errs by three roundings; the floor tells each format from the next finer one. After more steps, the
+    # error depends on whether the processor's sums put a ReLU's input on the other side of 0.
+    assert rounding < update_error(two_ranks["one_step", backend, precision], reference("one_step")) < 5 * rounding
+    run = two_ranks["vit", backend, precision]["run.dir"]
+    for line, expected in zip(history(run)[:3], history(reference("vit"))[:3], strict=True):
         assert "skipped" not in line
         assert line["loss"] == pytest.approx(expected["loss"], rel=rounding)
 

@@ -54,5 +54,7 @@ def test_activation_checkpointing_holds_less_and_changes_no_bit(keys, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("task", TASK_NAMES)
 def test_chunks_of_a_quarter_of_the_batch_hold_a_quarter(keys, task):
-    whole, chunked = (keys(task, f"by-{size}", {"train.batch_size": 8, "train.chunk_size": size}) for size in (None, 2))
+    # Every chunk holds the normalised prototypes, and 4,096 would outweigh a tiny network's activations.
+    eight = {"train.batch_size": 8} | ({"task.prototypes": 64} if task == "distillation" else {})
+    whole, chunked = (keys(task, f"by-{size}", eight, {"train.chunk_size": size}) for size in (None, 2))
     assert most_held_for_backward(chunked) < 0.3 * most_held_for_backward(whole)

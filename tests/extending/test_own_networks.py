@@ -21,8 +21,10 @@ MONAI = {
 }
 TIMM = {
     "model.name": "timm.models.hiera:Hiera",
-    "model.args": {"img_size": [16, 20, 16], "in_chans": 1, "embed_dim": 5, "stages": [1, 1], "num_classes": 0},
-    **{f"model.args.{name}": [2, 2, 2] for name in ("q_stride", "mask_unit_size", "patch_kernel", "patch_stride")},
+    "model.args": {"img_size": [16, 20, 16], "in_chans": 1, "embed_dim": 17, "stages": [1, 1], "num_classes": 0},
+    **{f"model.args.{name}": [2, 2, 2] for name in ("q_stride", "mask_unit_size")},
+    # The mean of many small patches is nearly the same for all scans, which leaves a gradient of mostly rounding.
+    **{f"model.args.{name}": [8, 10, 8] for name in ("patch_kernel", "patch_stride")},
     "model.args.patch_padding": [0, 0, 0],
     "model.args.q_pool": 1,
 }
