@@ -47,6 +47,7 @@ def test_one_cycle_rises_then_falls():
     assert rates[30:] == sorted(rates[30:], reverse=True)
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="torch has Muon from 2.9 on")
 def test_muon_matches_torch_on_a_flattened_kernel_and_adamw_on_the_rest():
     torch.manual_seed(0)
     start = [torch.randn(6, 2, 3, 3, 3), torch.randn(6)]
