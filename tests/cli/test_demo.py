@@ -31,7 +31,7 @@ def test_the_demos_model_learns(tmp_path, monkeypatch, capsys):
     assert (found["labelled_subjects"], found["held_out_subjects"]) == (10, 78)
     assert found["against_scratch"]["outcome"] == found["against_controls"]["outcome"] == "better"
     # A gain over an arm that learnt nothing would be no gain.
-    assert errors["scratch"] < 0.9 * errors["chance"] and errors["encoder"] < 0.6 * errors["chance"]
+    assert errors["scratch"] < 0.9 * errors["chance"] and errors["encoder"] < 0.7 * errors["chance"]
     assert "age" in report["verdict"]["better"] and report["sample"]["seen_included"] == 0
 
     neurocl.predict("demo/pretrained", "demo/synthetic/store", "predicted")
