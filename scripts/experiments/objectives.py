@@ -1,6 +1,6 @@
 """Every objective on one cohort of cohorts.py, against training from scratch, with a network small enough for a CPU.
 
-    python scripts/experiments/objectives.py STORES/deep OUT [--seeds 2]
+    python scripts/experiments/objectives.py STORES/deep OUT [--seeds 2] [--precision bf16]
 
 OUT/study has the comparison. Its arm `longer` trains from scratch with about the compute of both stages.
 """
@@ -42,15 +42,14 @@ AGE = {
 }
 
 
-def common_keys(store: Path) -> dict[str, object]:
+def common_keys(store: Path, precision: str) -> dict[str, object]:
     network = {"name": "resunet", "filters": 16, "levels": 4 if store.name == "age" else 3, "stem_stride": 2}
-    return {"data.store": store, "model": network}
+    return {"data.store": store, "model": network, "train.precision": precision}
 
 
-def pretrain(store: Path, out: Path) -> list[Path]:
+def pretrain(common: dict[str, object], out: Path) -> list[Path]:
     return [
-        neurocl.train(recipe, keys | common_keys(store) | {"run.dir": out / name})
-        for name, (recipe, keys) in OBJECTIVES.items()
+        neurocl.train(recipe, keys | common | {"run.dir": out / name}) for name, (recipe, keys) in OBJECTIVES.items()
     ]
 
 
@@ -59,13 +58,14 @@ def main() -> None:
     parser.add_argument("store", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--precision", default="auto", help="bf16 is faster on a processor that has it.")
     given = parser.parse_args()
-    store, out = given.store, given.out
+    store, out, common = given.store, given.out, common_keys(given.store, given.precision)
     recipe, keys, steps = ("finetune", AGE, 150) if store.name == "age" else ("segment-few-cpu", {}, 600)
-    keys = keys | common_keys(store) | {"train.steps": steps}
+    keys = keys | common | {"train.steps": steps}
     design = {"labelled": LABELLED[store.name], "folds": 1, "seeds": given.seeds, "longer": 2.5}
     teacher = {} if store.name == "age" else {"unlabelled": store}
-    neurocl.study(recipe, keys, out=out / "study", pretrained=pretrain(store, out), **design, **teacher)
+    neurocl.study(recipe, keys, out=out / "study", pretrained=pretrain(common, out), **design, **teacher)
 
 
 if __name__ == "__main__":
