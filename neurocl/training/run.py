@@ -21,7 +21,7 @@ from neurocl.engine.loop import Loop
 from neurocl.engine.rules import choose_rule
 from neurocl.engine.state import Saver, restore
 from neurocl.engine.task import Task
-from neurocl.errors import NeuroclError
+from neurocl.errors import NeuroclError, counted
 from neurocl.hooks.records import StatusFile
 from neurocl.models.saved.loading import SavedModel, load_weights
 from neurocl.models.saved.transfer import describe_transfer
@@ -117,8 +117,12 @@ def build_loop(keys: Mapping[str, Any], stack: ExitStack, extra_hooks: Sequence[
     on_leaders(lambda: _write_start(settings, checkpoint, parent))
     log.info("Training %s (%.2fM trainable parameters) on %s.", settings.model.name, parameters / 1e6, placement)
     log.info(
-        "%d training scans; %d steps of %d views, %d to an epoch; writing to %s.",
-        *(len(task.train_rows), progress.total_steps, settings.train.batch_size, task.steps_per_epoch, run),
+        "%s; %s of %s, %d to an epoch; writing to %s.",
+        counted(len(task.train_rows), "training scan"),
+        counted(progress.total_steps, "step"),
+        counted(settings.train.batch_size, "view"),
+        task.steps_per_epoch,
+        run,
     )
     return Loop(rule, progress, hooks, Saver(run, backend, constants, left_out))
 
