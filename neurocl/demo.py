@@ -30,7 +30,6 @@ NETWORK = {"model.name": "resnet10", "model.width": 16, "model.stem": "light"}
 # On top of the recipe `demo`. Visits differ enough to be the views, and on a CPU a warp costs more than the network.
 PRETRAINING = NETWORK | {
     "sampler.views_per_subject": VISITS,
-    "task.temperature": 0.1,
     "train.steps": 300,
     "train.batch_size": 30,
     "optim": {"lr": 7e-4, "hold": 0.4},
@@ -42,22 +41,12 @@ WITH_LABELS = {
     "task": {"target": "age", "labelled_subjects": LABELLED},
     "train.batch_size": 12,
     "optim": {"warmup_steps": 10, "beta2": 0.95},
+    # On scans this coarse, warped views harm the head, and do not help the scratch arm on average.
+    "augment": {"preset": "off", "flip.probability": 0.5},
     "eval": {"at_start": False, "every_steps": 1_000_000},
 }
-HEAD = WITH_LABELS | {
-    "task.freeze_encoder": True,
-    "train.steps": 100,
-    "optim.lr": 5e-3,
-    "augment": {"preset": "off", "flip.probability": 0.5},
-}
-# Its views imitate the cohort's pose and shading, which it cannot learn to ignore from so few scans.
-SCRATCH = (NETWORK | WITH_LABELS) | {
-    "train.steps": 300,
-    "optim.lr": 1.5e-3,
-    "augment.affine": {"degrees": 12, "shift_mm": 3, "scale": 0.04},
-    "augment.flip.probability": 0.5,
-    "augment.bias_field.probability": 0.8,
-}
+HEAD = WITH_LABELS | {"task.freeze_encoder": True, "train.steps": 100, "optim.lr": 5e-3}
+SCRATCH = NETWORK | WITH_LABELS | {"train.steps": 300, "optim.lr": 1.5e-3}
 
 ROWS = {ENCODER: "Pretrained, with a linear head", "scratch": "The same network from scratch"} | {
     name: title for name, title in FEATURES.items() if name != ENCODER

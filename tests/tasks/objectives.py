@@ -21,7 +21,8 @@ PRETRAINING = {
     "masked unet": UNET | CROPS | {"task.name": "masked", "task.cube": 3},
     "hybrid vit": ROTARY | {"task.name": "hybrid", "task.contrastive_weight": 1},
     "hybrid unet": UNET | {"task.name": "hybrid", "model.stem_stride": 2, "task.cube": 4},
-    "distillation vit": DROPPING_VIT | FEW_PROTOTYPES,
+    # Its first gradient is large. At the others' rate the features collapse, and rounding then decides the retrieval.
+    "distillation vit": DROPPING_VIT | FEW_PROTOTYPES | {"optim.lr": 0.005},
 }
 PATCHES = {"task.name": "segmentation", "task.patch": [16, 16, 16], "task.margin": 2}
 PATCHES |= {"train.batch_size": 5, "augment.affine.shift_mm": 2}
