@@ -37,7 +37,8 @@ def test_the_demos_model_learns(tmp_path, monkeypatch, capsys):
     neurocl.predict("demo/pretrained", "demo/synthetic/store", "predicted")
     scans = neurocl.open_store("demo/synthetic/store").scans
     predicted = pd.read_csv("predicted/predictions.tsv", sep="\t")["prediction"]
-    assert errors["encoder"] == pytest.approx((predicted - scans["age"])[scans["split"] != "train"].abs().mean(), 1e-4)
+    missed_by = (predicted - scans["age"].astype(float)).abs()
+    assert errors["encoder"] == pytest.approx(missed_by[scans["split"] != "train"].mean(), 1e-4)
     printed = capsys.readouterr().out
     assert f"{errors['encoder']:.2f} (" in printed and f"{errors['scratch']:.2f} (" in printed
     assert "The cohort is synthetic" in printed and "Visits differ in" in printed
