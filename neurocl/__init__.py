@@ -18,6 +18,7 @@ from neurocl.api import (
     prepare,
     study,
     train,
+    verify,
 )
 from neurocl.errors import NeuroclError
 from neurocl.version import __version__
@@ -40,6 +41,7 @@ __all__ = [
     "prepare",
     "study",
     "train",
+    "verify",
 ]
 
 

@@ -49,14 +49,14 @@ def train(recipe: PathLike | None, keys: Mapping[str, Any] | None = None) -> Pat
     return resolve_alone(merged).run.dir
 
 
-def export(run: PathLike, out: PathLike, *, trust: bool = False) -> Path:
+def export(run: PathLike, out: PathLike, *, overwrite: bool = False, trust: bool = False) -> Path:
     """Write a run's weights and card as a folder to share, and return it. This imports no code, trusted or not."""
     from neurocl.models.saved.export import write_export
     from neurocl.models.saved.loading import open_model
 
     show_messages(unless_configured=True)
     saved = open_model(Path(run))
-    write_export(saved, Path(out))
+    write_export(saved, Path(out), overwrite)
     log.info("Exported step %d to %s.", saved.card.step, out)
     return Path(out)
 
@@ -66,14 +66,14 @@ def embed(model: PathLike, source: PathLike, *, masks: PathLike | None = None, t
     import pandas as pd
 
     from neurocl.data.prepare.source import open_source
-    from neurocl.models.inference import best_device, run_on_scans
+    from neurocl.models.inference import best_device, require_finite, run_on_scans
     from neurocl.models.saved.loading import open_trusted
 
     saved, device = open_trusted(Path(model), trust), best_device()
     encoder = saved.encoder().to(device)
     with open_source(Path(source), saved.preprocessing, None if masks is None else Path(masks)) as store:
-        features = pd.DataFrame(run_on_scans(encoder, store, range(len(store)), device).numpy()).add_prefix("f")
-        return store.scans[["path", "subject", "session"]].join(features)
+        features = require_finite(run_on_scans(encoder, store, range(len(store)), device), store, range(len(store)))
+        return store.scans[["path", "subject", "session"]].join(pd.DataFrame(features.numpy()).add_prefix("f"))
 
 
 def evaluate(
@@ -83,6 +83,7 @@ def evaluate(
     *,
     target: str | Sequence[str] = (),
     include_seen: bool = False,
+    overwrite: bool = False,
     trust: bool = False,
 ) -> dict[str, Any]:
     """Write the model's report into `out`, and return what its results.json holds."""
@@ -91,6 +92,8 @@ def evaluate(
     from neurocl.errors import NeuroclError
     from neurocl.models.saved.loading import open_trusted
     from neurocl.registry import TASKS
+    from neurocl.storage.outputs import writing_aside
+    from neurocl.storage.ownership import Guard
 
     show_messages(unless_configured=True)
     saved, scans = open_trusted(Path(model), trust), open_store(Path(store))
@@ -98,35 +101,52 @@ def evaluate(
     if is_store(Path(out)):
         raise NeuroclError(f"--out {out} is a store, which has a report.html of its own. Choose another folder.")
     targets = [target] if isinstance(target, str) else target
-    TASKS.find(saved.card.task).report(saved, scans, Path(out), targets, include_seen)
+    with writing_aside(Guard("evaluate", Path(out), overwrite), ("report.html", "results.json")) as aside:
+        TASKS.find(saved.card.task).report(saved, scans, aside, targets, include_seen)
     return json.loads((Path(out) / "results.json").read_text())
 
 
-def predict(model: PathLike, source: PathLike, out: PathLike, *, trust: bool = False, **options: Any) -> Path:
+def predict(
+    model: PathLike, source: PathLike, out: PathLike, *, overwrite: bool = False, trust: bool = False, **options: Any
+) -> Path:
     """Write the model's predictions into `out`, and return that folder. Its task declares the `options`."""
     from neurocl.errors import NeuroclError
     from neurocl.models.saved.loading import open_trusted
     from neurocl.registry import TASKS
+    from neurocl.storage.outputs import writing_aside
+    from neurocl.storage.ownership import Guard
 
     show_messages(unless_configured=True)
     saved = open_trusted(Path(model), trust)
     task, given = TASKS.find(saved.card.task), {name: value for name, value in options.items() if value is not None}
     for name in given.keys() - task.Prediction.model_fields.keys():
         raise NeuroclError(f"--{name} does not apply to a {saved.card.task} model.")
-    task.predict(saved, Path(source), Path(out), task.Prediction.parse(given))
+    with writing_aside(Guard("predict", Path(out), overwrite, [Path(source)])) as aside:
+        task.predict(saved, Path(source), aside, task.Prediction.parse(given))
     return Path(out)
 
 
 def explain(
-    model: PathLike, source: PathLike, out: PathLike, *, masks: PathLike | None = None, trust: bool = False
+    model: PathLike,
+    source: PathLike,
+    out: PathLike,
+    *,
+    masks: PathLike | None = None,
+    overwrite: bool = False,
+    trust: bool = False,
 ) -> Path:
     """Write a saliency map of each scan, their mean and a page into `out`, and return that folder."""
     from neurocl.models.saved.loading import open_trusted
     from neurocl.registry import TASKS
+    from neurocl.storage.outputs import writing_aside
+    from neurocl.storage.ownership import Guard
 
     show_messages(unless_configured=True)
     saved, folder = open_trusted(Path(model), trust), Path(out)
-    TASKS.find(saved.card.task).explain(saved, Path(source), folder, None if masks is None else Path(masks))
+    with writing_aside(
+        Guard("explain", folder, overwrite, [Path(source)]), ("report.html", "predictions.tsv")
+    ) as aside:
+        TASKS.find(saved.card.task).explain(saved, Path(source), aside, None if masks is None else Path(masks))
     return folder
 
 
@@ -154,12 +174,20 @@ def study(
     )
 
 
-def compare(runs: Sequence[PathLike], out: PathLike | None = None) -> "pd.DataFrame":
+def compare(runs: Sequence[PathLike], out: PathLike | None = None, *, overwrite: bool = False) -> "pd.DataFrame":
     """Show how runs differ, and return a row of final scores for each. With `out`, also write a page."""
     from neurocl.training.comparison import compare_runs
 
     show_messages(unless_configured=True)
-    return compare_runs([*map(Path, runs)], None if out is None else Path(out))
+    return compare_runs([*map(Path, runs)], None if out is None else Path(out), overwrite)
+
+
+def verify(path: PathLike) -> list[str]:
+    """Check a store, run, study, export or other output. Returns a line for each damaged file, with the remedy."""
+    from neurocl.verification import find_damage
+
+    show_messages(unless_configured=True)
+    return list(find_damage(Path(path)))
 
 
 def load_model(path: PathLike, *, trust: bool = False) -> "TrainedModel":

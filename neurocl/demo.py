@@ -20,6 +20,7 @@ from neurocl.evaluation.subjects import choose_sample
 from neurocl.models.inference import run_on_scans
 from neurocl.models.saved.loading import open_model
 from neurocl.storage.atomic import write_json, write_text
+from neurocl.storage.ownership import Guard
 from neurocl.storage.status import read_status
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,7 @@ def write_scans(folder: Path, seed: int) -> Path:
     """The manifest of this seed's cohort, made once. A folder that holds another is left as it is."""
     mark, manifest = folder / "seed.txt", folder / "scans" / "manifest.tsv"
     if not manifest.exists():
+        Guard("demo", folder).check(["scans"])
         folder.mkdir(parents=True, exist_ok=True)
         write_text(mark, str(seed))
         # The manifest is written last, so it marks a whole cohort.
@@ -115,6 +117,7 @@ def describe(found: dict[str, Any]) -> str:
 
 def run_demo(out: Path, seed: int) -> None:
     """Each stage resumes or is skipped if it has run before. A pause ends the demo."""
+    Guard("demo", out).check(["few_labels.json"])
     log.info(
         "1. A synthetic cohort: %d head phantoms, %d visits each, from three sites.\n"
         "   Subjects differ in head size, folds, deep nuclei and ventricles. With age, fluid replaces brain.\n"

@@ -25,6 +25,7 @@ COMMANDS = (
     "compare",
     "submit",
     "status",
+    "verify",
     "doctor",
     "configs",
 )

@@ -1,4 +1,3 @@
-import shutil
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +7,7 @@ import typer
 def command(out: Annotated[Path | None, typer.Option(help="Copy them here; existing files are kept.")] = None) -> None:
     """List the shipped recipes and launch files, or copy them to edit."""
     from neurocl.config.shipped import FOLDERS, shipped
+    from neurocl.storage.atomic import write_bytes
 
     for folder in FOLDERS:
         files = sorted(shipped(folder).iterdir())
@@ -16,4 +16,4 @@ def command(out: Annotated[Path | None, typer.Option(help="Copy them here; exist
             (out / folder).mkdir(parents=True, exist_ok=True)
             for file in files:
                 if not (out / folder / file.name).exists():
-                    shutil.copyfile(file, out / folder / file.name)
+                    write_bytes(out / folder / file.name, file.read_bytes())

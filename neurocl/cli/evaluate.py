@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from neurocl import api
-from neurocl.cli.options import Model, Trust
+from neurocl.cli.options import Model, Overwrite, Trust
 
 
 def command(
@@ -17,8 +17,9 @@ def command(
     include_seen: Annotated[
         bool, typer.Option("--include-seen", help="Also use the subjects that the model was trained on.")
     ] = False,
+    overwrite: Overwrite = False,
     trust: Trust = False,
 ) -> None:
     """Judge a model on subjects that it has not seen; an encoder beside simple controls."""
-    api.evaluate(model, store, out, target=target or (), include_seen=include_seen, trust=trust)
+    api.evaluate(model, store, out, target=target or (), include_seen=include_seen, overwrite=overwrite, trust=trust)
     print(f"See {out / 'report.html'}")

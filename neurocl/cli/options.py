@@ -8,3 +8,4 @@ import typer
 Model = Annotated[Path, typer.Argument(help="An export or a run.")]
 Source = Annotated[Path, typer.Argument(help="Raw scans or a store.")]
 Trust = Annotated[bool, typer.Option("--trust", help="Import the code that the model names, such as your own network.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Also replace files that this command did not write.")]

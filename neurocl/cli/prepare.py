@@ -21,6 +21,8 @@ def command(
     out: Annotated[Path | None, typer.Option(metavar="STORE", help="The store to make or update.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List what is found; decode and write nothing.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on unusable scans and on leakage.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Drop stored scans that the sources lack.")] = False,
+    verify: Annotated[bool, typer.Option("--verify", help="Check every stored scan, and mend the damaged.")] = False,
     workers: Annotated[int | None, typer.Option(min=1, help="Default: the allowed cores, up to 16.")] = None,
     pattern: Annotated[str | None, _option(FIND, None, "For plain folders, as in '{subject}/{session}_T1w'.")] = None,
     suffix: Annotated[str, _option(FIND, None, "The BIDS suffix.")] = "T1w",
@@ -61,10 +63,11 @@ def command(
     options = {name: value for name, value in locals().items() if name not in ("sources", "out", "dry_run")}
 
     from neurocl.data.prepare import pipeline
+    from neurocl.data.tables.files import table_text
 
     if dry_run:
         scans = pipeline.dry_run(sources, **options)
-        print(scans.loc[:, (scans != "").any()].to_csv(sep="\t", index=False), end="")
+        print(table_text(scans.loc[:, (scans != "").any()]), end="")
     elif out is None:
         raise NeuroclError("Name the store to write with --out STORE, or only look with --dry-run.")
     else:

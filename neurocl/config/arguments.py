@@ -18,7 +18,7 @@ def _typed(value: Any) -> Any:
         return [_typed(inner) for inner in value]
     try:
         return json.loads(value.lower()) if isinstance(value, str) and value[:1] != '"' else value
-    except ValueError:
+    except (ValueError, RecursionError):
         return value
 
 

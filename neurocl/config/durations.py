@@ -11,9 +11,11 @@ _AMOUNT = r"(\d+(?:\.\d+)?)\s*(min|[dhms])\s*"
 
 def parse_duration(given: object) -> float:
     """Seconds in `90s`, `1h30m`, `MM:SS`, `HH:MM:SS` or `D-HH[:MM[:SS]]`."""
-    if isinstance(given, int | float) and given >= 0:
+    if isinstance(given, int | float) and 0 <= given < 1e15:
         return float(given)
     text = str(given).strip().lower()
+    if len(text) > 40:
+        raise ValueError("A time has at most 40 characters")
     if text == "0" or re.fullmatch(f"(?:{_AMOUNT})+", text):
         return float(sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_AMOUNT, text)))
     if match := re.fullmatch(r"(\d+)-(\d+)(?::(\d+))?(?::(\d+))?|()(?:(\d+):)?(\d+):(\d+)", text):

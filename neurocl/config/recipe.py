@@ -18,7 +18,7 @@ from neurocl.registry import ENCODERS
 
 log = logging.getLogger(__name__)
 
-MAX_BYTES = 1 << 20
+MAX_BYTES, MAX_VALUES, MAX_DEPTH = 1 << 20, 20_000, 20
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -34,16 +34,33 @@ class _TextLoader(yaml.BaseLoader):
         return mapping
 
 
+def _check_size(text: str, source: object) -> None:
+    """Before anything is built: a few hundred bytes of aliases can stand for billions of values."""
+    count, sizes, opened = 0, dict[str | None, int](), list[tuple[str | None, int]]()
+    for event in yaml.parse(text, yaml.BaseLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, count))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = count - before
+        count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if count > MAX_VALUES or len(opened) > MAX_DEPTH:
+            raise NeuroclError(
+                f"{source} is over a recipe's limit: {MAX_VALUES:,} values with aliases written out, {MAX_DEPTH} deep."
+            )
+
+
 def _parse_yaml(text: str, source: object) -> Any:
     try:
         # Text pasted from a web page has no-break spaces, which YAML takes for letters.
-        return yaml.load(text.replace("\xa0", " "), _TextLoader)
+        _check_size(text := text.replace("\xa0", " "), source)
+        return yaml.load(text, _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise NeuroclError(
             f"{source}{line}: {error.problem}. Write `key: value`, indent with spaces, and start a title with #."
         ) from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise NeuroclError(f"{source} is not YAML text: {error}") from None
 
 
@@ -85,6 +102,8 @@ def _find(recipe: str, folder: Path) -> Path:
 def _read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     if path.resolve() in children:
         raise NeuroclError(f"{path} is its own base. Remove the circular `base` key.")
+    if len(children) > MAX_DEPTH:
+        raise NeuroclError(f"{children[0]} is over the limit of {MAX_DEPTH} recipes in a chain of `base` keys.")
     if path.stat().st_size > MAX_BYTES:
         raise NeuroclError(f"{path} is over 1 MB, so it is not a recipe.")
     content = _parse_yaml(decode_text(path.read_bytes(), path), path)

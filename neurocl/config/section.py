@@ -21,6 +21,8 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     nested: dict[str, Any] = {}
     for key, value in flat.items():
         *parents, last = key.split(".")
+        if len(parents) > 40:
+            raise NeuroclError(f"The key {key[:60]}... has over 40 parts.")
         section = nested
         for parent in parents:
             section = section.setdefault(parent, {})

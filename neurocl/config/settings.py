@@ -71,9 +71,9 @@ def _hook_entries(given: Any) -> Any:
 
 
 class TrainSettings(Section):
-    steps: PositiveInt | None = None
-    epochs: PositiveInt | None = None
-    batch_size: PositiveInt = 32
+    steps: Annotated[int, Field(gt=0, le=10**9)] | None = None
+    epochs: Annotated[int, Field(gt=0, le=10**9)] | None = None
+    batch_size: Annotated[int, Field(gt=0, le=2**20)] = 32
     chunk_size: PositiveInt | None = None
     device: Literal["auto", "cpu"] = "auto"
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -134,6 +134,7 @@ class CheckpointSettings(Section):
 class BudgetSettings(Section):
     time: Duration | None = None
     margin: Duration = 60.0
+    hang: Duration | None = 120.0
 
 
 class Settings(Section):

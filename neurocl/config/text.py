@@ -1,13 +1,17 @@
 """Text as editors and spreadsheets save it."""
 
+import json
 import logging
 from pathlib import Path
+from typing import Any
 
 from charset_normalizer import CharsetMatch, from_bytes
 
 from neurocl.errors import NeuroclError
 
 log = logging.getLogger(__name__)
+
+MAX_JSON_BYTES = 32 << 20
 
 _UNICODE = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _ENCODINGS = [*_UNICODE, "cp1252", "cp1250", "cp1251", "cp1253", "cp932", "euc_kr", "gb18030"]
@@ -29,3 +33,13 @@ def decode_text(raw: bytes, source: Path) -> str:
     if reading.encoding not in _UNICODE:
         log.warning("%s was read as %s. If letters look wrong, save it as UTF-8.", source, reading.encoding)
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> Any:
+    """Raises ValueError for text that is not JSON."""
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise NeuroclError(f"{path} is over the limit for JSON, {MAX_JSON_BYTES >> 20} MiB.")
+    try:
+        return json.loads(decode_text(path.read_bytes(), path))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None

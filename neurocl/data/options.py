@@ -41,6 +41,8 @@ class Options(BaseModel):
     resplit: bool = False
 
     strict: bool = False
+    overwrite: bool = False
+    verify: bool = False
     workers: PositiveInt | None = None
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from pydantic import TypeAdapter, ValidationError
 
+from neurocl.config.text import read_json
 from neurocl.data.sampling.sampler import Stream, random_for
 from neurocl.data.store import Store
 from neurocl.data.tables.columns import SPLITS
@@ -97,10 +98,11 @@ def split_as_in(file: Path | None, store: Store) -> Store:
     if file is None:
         return store
     try:
-        listed = TypeAdapter(dict[Literal["train", "val", "test"], list[str]]).validate_json(file.read_bytes())
-    except ValidationError as error:
+        listed = TypeAdapter(dict[Literal["train", "val", "test"], list[str]]).validate_python(read_json(file))
+    except ValueError as error:
         shape = '{"train": ["a", "b"], "val": ["c"], "test": ["d"]}'
-        raise NeuroclError(f"data.splits={file}: {error.errors()[0]['msg']}. Write it as {shape}.") from None
+        problem = error.errors()[0]["msg"] if isinstance(error, ValidationError) else f"Invalid JSON: {error}"
+        raise NeuroclError(f"data.splits={file}: {problem}. Write it as {shape}.") from None
     split_of = {subject: split for split, subjects in listed.items() for subject in subjects}
     if unknown := split_of.keys() - set(store.scans["subject"]):
         raise NeuroclError(f"data.splits={file} names subjects that {store.path} lacks: {some(sorted(unknown))}.")

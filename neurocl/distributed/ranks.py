@@ -1,5 +1,6 @@
 """Who this process is among the ranks, and how they share work and Python objects."""
 
+import threading
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -9,6 +10,16 @@ import torch.distributed as dist
 from neurocl.errors import NeuroclError
 
 T = TypeVar("T")
+
+# Set while a gather is under way, which must not be broken off.
+GATHERING = threading.Event()
+
+
+class Interrupted(BaseException):
+    """See `unless_interrupted`. It `is_known` to all ranks once it has passed through a gather."""
+
+    def __init__(self, is_known: bool) -> None:
+        self.is_known = is_known
 
 
 def world_size() -> int:
@@ -31,13 +42,36 @@ def share(count: int) -> range:
     return split(range(count), world_size())[rank()]
 
 
+def _gather(own: object) -> list[Any]:
+    if world_size() == 1:
+        return [own]
+    parts: list[Any] = [None] * world_size()
+    GATHERING.set()
+    dist.all_gather_object(parts, own)
+    if any(part is None for part in parts) and own is not None:
+        raise Interrupted(is_known=True)
+    GATHERING.clear()
+    return parts
+
+
 def gather_lists(items: Sequence[T]) -> list[T]:
     """All ranks' items in rank order, on every rank. Tensors among them should be on the CPU."""
-    if world_size() == 1:
-        return list(items)
-    parts: list[Any] = [None] * world_size()
-    dist.all_gather_object(parts, list(items))
-    return [item for part in parts for item in part]
+    return [item for part in _gather(list(items)) for item in part]
+
+
+def announce_interruption() -> None:
+    """Make the other ranks' next `gather_lists` raise `Interrupted`."""
+    _gather(None)
+
+
+def collectives_entered() -> int:
+    """Over all process groups. In a hang, the rank with the fewest is the one that the others wait for."""
+    try:
+        groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+        return sum(group._get_sequence_number_for_group() for group in groups)
+    except (AttributeError, RuntimeError):
+        # torch keeps this count private.
+        return 0
 
 
 def on_leaders(action: Callable[[], T], leads: bool | None = None) -> T:

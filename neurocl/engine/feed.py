@@ -12,6 +12,7 @@ from neurocl.distributed.ranks import share, split, world_size
 from neurocl.engine.task import Batch, Task
 from neurocl.errors import NeuroclError
 from neurocl.models.view_draws import seed_views
+from neurocl.system.pulse import PULSE
 
 
 def plan_chunks(batch_size: int, chunk_size: int | None) -> list[range]:
@@ -44,7 +45,8 @@ class Feed:
     def _take(self, wanted: tuple[int, int], following: tuple[int, int]) -> Batch:
         began = time.perf_counter()
         is_ready = self._ahead and self._ahead[0] == wanted
-        batch = (self._ahead[1] if self._ahead and is_ready else self._reader.submit(self._load, *wanted)).result()
+        with PULSE.reading():
+            batch = (self._ahead[1] if self._ahead and is_ready else self._reader.submit(self._load, *wanted)).result()
         self._ahead = following, self._reader.submit(self._load, *following)
         self.seconds_waited += time.perf_counter() - began
         return batch.map(lambda tensor: tensor.to(self._device, non_blocking=True))

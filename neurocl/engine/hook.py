@@ -57,6 +57,10 @@ class Hook:
         """Asked as `progress.step` completes. Also asked, for a pause only, before training and after slow actions."""
         return Request.NONE
 
+    def interrupts(self, progress: Progress) -> Request:
+        """Asked from another thread during a validation. A reason to pause breaks it off, until the run resumes."""
+        return Request.NONE
+
     def after_step(self, progress: Progress, figures: Figures, batch: Batch) -> None:
         """`batch` is this rank's last augmented chunk."""
 

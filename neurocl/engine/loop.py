@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import reduce
 from operator import or_
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from neurocl.distributed.gather import sum_with_grad
+from neurocl.distributed.interruption import unless_interrupted
 from neurocl.distributed.ranks import gather_lists, rank, world_size
 from neurocl.engine.backend.averaged import follow, paired_tensors
 from neurocl.engine.hook import Figures, Hook, Progress, Request
@@ -19,17 +20,27 @@ from neurocl.engine.rules import Accumulate, restored, running_statistics
 from neurocl.engine.state import Saver
 from neurocl.errors import NeuroclError
 from neurocl.optim.schedules import learning_rate
+from neurocl.system.pulse import PULSE
 from neurocl.system.tf32 import tf32_layers
 
 log = logging.getLogger(__name__)
 
 _REQUESTS = list(Request)
+_QUICK_SECONDS = 5
 
 
 class Loop:
-    def __init__(self, rule: Accumulate, progress: Progress, hooks: Sequence[Hook], saver: Saver) -> None:
+    def __init__(
+        self,
+        rule: Accumulate,
+        progress: Progress,
+        hooks: Sequence[Hook],
+        saver: Saver,
+        watch: AbstractContextManager[None],
+    ) -> None:
         self.rule, self.task, self.backend = rule, rule.task, rule.backend
-        self.progress, self.hooks, self.saver = progress, hooks, saver
+        self.progress, self.hooks, self.saver, self._watch = progress, hooks, saver, watch
+        self._saved = progress.step, progress.evaluation_due
         self._statistics = running_statistics(self.backend.model)
         self._averages = paired_tensors(self.backend.model, self.task.averaged)
 
@@ -38,13 +49,16 @@ class Loop:
         progress = self.progress
         outcome: Request | BaseException
         try:
-            for hook in self.hooks:
-                hook.start(progress)
-            pause = self._pause_requested()
-            if progress.evaluation_due and not pause:
-                pause = self._act(Request.EVALUATE | Request.SAVE)
-            while not pause and not progress.finished:
-                pause = self._act(self.step())
+            with self._watch:
+                for hook in self.hooks:
+                    hook.start(progress)
+                pause = self._pause_requested()
+                if progress.evaluation_due and not pause:
+                    pause = self._act(Request.EVALUATE | Request.SAVE)
+                while not pause and not progress.finished:
+                    with PULSE.during("step"):
+                        requests = self.step()
+                    pause = self._act(requests)
             outcome = Request.FINISH if progress.finished else pause
             return outcome
         except BaseException as error:
@@ -111,29 +125,57 @@ class Loop:
         progress.evaluation_due = Request.EVALUATE in requests or progress.step >= progress.total_steps
         # After a signal there may be only seconds left: save now, and evaluate on resuming.
         if progress.evaluation_due and not requests & (Request.SIGNAL | Request.STOP_FILE):
-            requests |= self._evaluate()
+            with PULSE.during("validation"):
+                requests |= self._evaluate()
         progress.stopped_early = Request.FINISH in requests
         # Amid skipped steps the weights are suspect, and saving them would push good checkpoints out.
         routine = Request.SAVE in requests and (not progress.skipped_in_a_row or progress.best_step == progress.step)
-        if progress.step and (routine or requests & Request.PAUSE or progress.finished):
+        if routine or requests & Request.PAUSE or progress.finished:
+            requests |= self._save()
+        return requests & Request.PAUSE
+
+    def _save(self) -> Request:
+        """Returns the reasons to pause that have come up meanwhile."""
+        progress = self.progress
+        if not progress.step or self._saved == (progress.step, progress.evaluation_due):
+            return Request.NONE
+        self._saved = progress.step, progress.evaluation_due
+        with PULSE.during("save"):
             with self._timed("save"):
                 for hook in self.hooks:
                     hook.before_save(progress)
                 checkpoint = self.saver.save(progress, self.hooks)
                 for hook in self.hooks:
                     hook.after_save(progress, checkpoint)
-            requests |= self._pause_requested()
-        return requests & Request.PAUSE
+            return self._pause_requested()
 
     def _evaluate(self) -> Request:
-        with self._timed("evaluation"), self.backend.whole_model() as model, torch.no_grad():
-            with tf32_layers(model, self.backend.device):
-                figures = self.task.evaluate(model, self.backend.device)
-            pictures = self.task.pictures(model, self.backend.device) if rank() == 0 else {}
-        self.progress.evaluation_due = False
+        """If a pause breaks it off, the evaluation stays due."""
+        progress, device, began = self.progress, self.backend.device, time.perf_counter()
+        # A plug-in's own collectives would fall out of step, so it runs to its end, after a save.
+        may_interrupt = world_size() == 1 or type(self.task).evaluate.__module__.startswith("neurocl.")
+        is_long = (
+            not may_interrupt and max(gather_lists([progress.seconds.get("evaluation", math.inf)])) > _QUICK_SECONDS
+        )
+        if is_long and not progress.skipped_in_a_row and (pause := self._save()) & (Request.SIGNAL | Request.STOP_FILE):
+            return pause
+        reasons = Request.NONE
+
+        def is_wanted() -> bool:
+            nonlocal reasons
+            reasons = reduce(or_, (hook.interrupts(progress) for hook in self.hooks), reasons) & Request.PAUSE
+            return may_interrupt and bool(reasons)
+
+        with self.backend.whole_model() as model, torch.no_grad():
+            with tf32_layers(model, device):
+                figures = unless_interrupted(lambda: self.task.evaluate(model, device), is_wanted)
+            pictures = self.task.pictures(model, device) if rank() == 0 and figures is not None else {}
+        if figures is None:
+            return self._agree({}, reasons)[1]
+        progress.evaluation_due, progress.seconds["evaluation"] = False, time.perf_counter() - began
         for hook in self.hooks:
-            hook.show(self.progress, pictures)
-        answers = [hook.after_evaluation(self.progress, figures) for hook in self.hooks]
+            hook.show(progress, pictures)
+        answers = [hook.after_evaluation(progress, figures) for hook in self.hooks]
         return self._agree({}, reduce(or_, answers, self._requests() & Request.PAUSE))[1]
 
     def _report_skip(self, done: int) -> None:

@@ -10,6 +10,7 @@ from neurocl.distributed.ranks import on_leaders, rank
 from neurocl.engine.backend.replicated import Backend
 from neurocl.engine.hook import Hook, Progress
 from neurocl.storage.checkpoint import Checkpoint, write_checkpoint
+from neurocl.storage.history import LOG_FILE
 
 
 @dataclass
@@ -39,7 +40,7 @@ class Saver:
                 deque(stream, maxlen=0)
 
         def write() -> Checkpoint:
-            history = self.run / "metrics.jsonl"
+            history = self.run / LOG_FILE
             try:
                 return write_checkpoint(
                     self.run, progress.step, not progress.evaluation_due, state, history, {**streams}

@@ -71,6 +71,9 @@ class Task(ABC):
     # The prefixes of weights that an export leaves out.
     training_only: Sequence[str] = ()
 
+    # For the estimate of the disk: the figures that its loss logs, and about how many views `pictures` shows.
+    figures_logged, views_pictured = 1, 0
+
     # A subclass sets these two in `__init__`. `train_rows` are those whose voxels or labels shape the weights.
     steps_per_epoch: int
     train_rows: np.ndarray
@@ -136,6 +139,10 @@ class Task(ABC):
 
     def columns(self) -> list[str]:
         """The store's columns that training depends on, besides subject and split."""
+        return []
+
+    def watched_columns(self) -> list[str]:
+        """The labels that give no gradient, but on which `eval.metric` rests."""
         return []
 
     def fingerprint(self) -> str:

@@ -3,7 +3,9 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
 from pathlib import Path
 
 from neurocl.engine.hook import Figures, Hook, Progress, Request
@@ -21,6 +23,8 @@ class Signals(Hook):
     def request(self, progress: Progress) -> Request:
         return Request.SIGNAL if signalled() else Request.NONE
 
+    interrupts = request
+
 
 class StopFile(Hook):
     def __init__(self, run: Path) -> None:
@@ -28,6 +32,8 @@ class StopFile(Hook):
 
     def request(self, progress: Progress) -> Request:
         return Request.STOP_FILE if self._path.exists() else Request.NONE
+
+    interrupts = request
 
     def close(self, progress: Progress, outcome: Request | BaseException) -> None:
         # One that came too late for this pause stays, so that the job is not requeued against the user's wish.
@@ -69,11 +75,27 @@ class TimeBudget(Hook):
         fits = self._now() + sum(self._needed(progress).values()) < self._deadline
         return Request.NONE if fits else Request.OUT_OF_TIME
 
+    def interrupts(self, progress: Progress) -> Request:
+        fits = self._now() + progress.seconds.get("save", self._assumed_save) + self._margin / 2 < self._deadline
+        return Request.NONE if fits else Request.OUT_OF_TIME
+
     def close(self, progress: Progress, outcome: Request | BaseException) -> None:
         if outcome is Request.OUT_OF_TIME and self._is_first_step:
+            if progress.evaluation_due:
+                log.warning("The validation that is due did not fit into this job.")
             needed = ", ".join(f"{name} {seconds:.0f} s" for name, seconds in self._needed(progress).items())
             log.warning(
                 "No step was taken: %.0f s were left after start-up, too few for %s. "
                 "Allow more time, or lower budget.margin.",
                 *(max(self._deadline - self._now(), 0), needed),
             )
+
+
+class OnlyInterrupting(Hook):
+    """On the later ranks: they leave these hooks' decisions to the first, but must leave a validation themselves."""
+
+    def __init__(self, hooks: Sequence[Hook]) -> None:
+        self._hooks = hooks
+
+    def interrupts(self, progress: Progress) -> Request:
+        return reduce(or_, (hook.interrupts(progress) for hook in self._hooks))

@@ -10,8 +10,9 @@ from typing import Any
 
 from neurocl.engine.hook import Figures, Hook, Progress, Request
 from neurocl.engine.task import Batch
-from neurocl.storage.atomic import write_json
+from neurocl.storage.atomic import naming, write_json
 from neurocl.storage.checkpoint import Checkpoint, list_checkpoints
+from neurocl.storage.history import LOG_FILE
 from neurocl.storage.status import STATUS_FILE
 
 _STATUS_SECONDS = 5.0
@@ -26,14 +27,15 @@ class MetricsFile(Hook):
     """Holds no timings, so an interrupted run's file equals an uninterrupted one's."""
 
     def __init__(self, run: Path) -> None:
-        self._path = run / "metrics.jsonl"
+        self._path = run / LOG_FILE
 
     def start(self, progress: Progress) -> None:
         self._file = self._path.open("a", buffering=1)
 
     def _write(self, progress: Progress, figures: Figures) -> None:
         line = {"step": progress.step} | {name: v if math.isfinite(v) else None for name, v in figures.items()}
-        self._file.write(json.dumps(line) + "\n")
+        with naming(self._path):
+            self._file.write(json.dumps(line) + "\n")
 
     def after_step(self, progress: Progress, figures: Figures, batch: Batch) -> None:
         self._write(progress, figures)

@@ -11,6 +11,8 @@ from neurocl.engine.hook import Figures, Hook, Progress, Request
 from neurocl.engine.task import Batch
 from neurocl.reporting.slices import grey, planes, tile
 
+MOST_PICTURES = 20
+
 
 def picture(volumes: Tensor, window: tuple[float, float] | None = None) -> np.ndarray:
     """Any `[B, C, X, Y, Z]` as RGB bytes `[3, H, W]`: a column for each of 8 views, and 3 rows for each of 3 channels.
@@ -37,7 +39,7 @@ class TensorBoard(Hook):
         # Hides what a killed job logged after its last checkpoint.
         self._writer = SummaryWriter(self._folder, purge_step=progress.step + 1 if progress.step else 0)
         self._writer.add_custom_scalars({"train": {"loss and chance": ["Multiline", ["train/loss", "train/chance"]]}})
-        self._pictured = False
+        self._pictured, self._part_shown = False, -1
 
     def _add(self, step: int, figures: Figures) -> None:
         assert self._writer
@@ -60,8 +62,10 @@ class TensorBoard(Hook):
 
     def show(self, progress: Progress, pictures: dict[str, Tensor]) -> None:
         assert self._writer
-        for name, volumes in pictures.items():
+        part = progress.step * (MOST_PICTURES - 1) // progress.total_steps
+        for name, volumes in pictures.items() if part != self._part_shown else ():
             self._writer.add_image(name, picture(volumes), progress.step)
+        self._part_shown = part
 
     def before_save(self, progress: Progress) -> None:
         assert self._writer

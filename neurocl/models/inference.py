@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from neurocl.data.store import Store
+from neurocl.errors import NeuroclError
 
 _VOXELS_PER_BATCH = 4_000_000
 
@@ -18,6 +19,14 @@ def best_device() -> torch.device:
 def read_volumes(store: Store, rows: Sequence[int]) -> Tensor:
     """Float16 `[B, C, X, Y, Z]`, copied from the memory map."""
     return torch.from_numpy(np.stack([store.voxels(row) for row in rows]))
+
+
+def require_finite(outputs: Tensor, store: Store, rows: Sequence[int]) -> Tensor:
+    for path in store.scans["path"].iloc[list(rows)][~outputs.isfinite().flatten(1).all(1).numpy()]:
+        raise NeuroclError(
+            f"The output for {path} is not finite. Check the model with `neurocl verify`, or use an earlier checkpoint."
+        )
+    return outputs
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """Slurm's commands, which may be missing, refuse or stall."""
 
 import os
+import re
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,6 +27,12 @@ def addressed(job: str) -> str:
     """This job's ID for Slurm's commands. To them, that of an array's last element means the whole array."""
     element = os.environ.get("SLURM_ARRAY_TASK_ID")
     return f"{job}_{element}" if job == os.environ.get("SLURM_ARRAY_JOB_ID") and element else job
+
+
+def in_grace_time(job: str) -> bool:
+    """Whether the job still runs, but has been chosen for pre-emption. If it just ended now, it would be lost."""
+    record = ask("scontrol", "-o", "show", "job", addressed(job))
+    return " JobState=RUNNING " in record and bool(re.search(r" PreemptTime=(?!None|Unknown|N/A)", record))
 
 
 def queue(

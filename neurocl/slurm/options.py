@@ -38,7 +38,7 @@ def split_words(words: Sequence[str]) -> tuple[list[str], list[list[str]]]:
 def parse_limit(text: str) -> int:
     """Whole minutes, as Slurm counts them. A bare number is minutes, as it is for sbatch."""
     try:
-        return int(text) if text.isdigit() else math.ceil(parse_duration(text) / 60)
+        return int(text) if text.isdecimal() else math.ceil(parse_duration(text) / 60)
     except ValueError as error:
         raise NeuroclError(f"--time {text}: {error}.") from None
 

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from neurocl.errors import NeuroclError
-from neurocl.slurm.client import addressed, ask, queue
+from neurocl.slurm.client import addressed, ask, in_grace_time, queue
+from neurocl.storage.stalls import MOST_HANGS, hang_reports
 from neurocl.storage.status import STOP_FILE, read_status
 
 
@@ -38,19 +39,27 @@ def refusal(job: EndedJob) -> Refusal | None:
     status = read_status(job.run)
     # A requeued job keeps its ID, so only the time tells its status from an earlier one.
     if status.get("slurm_job") != job.id or status["time"] < job.began:
+        if not job.received and job.jobs < job.max_jobs and in_grace_time(job.id):
+            return None
         return Refusal("this job ended before training began", failed=True)
     if status["state"] == "finished":
         return Refusal("the run has finished")
-    if status["state"] != "paused":
+    if status.get("stalled"):
+        if (hangs := len(hang_reports(job.run, status["checkpoint"]))) >= MOST_HANGS:
+            return Refusal(
+                f"the run has hung {hangs} times since its last checkpoint ({status['reason']})", failed=True
+            )
+    elif status["state"] != "paused":
         return Refusal(f"the run failed ({status['reason'] or 'it was killed'})", failed=True)
-    if job.received == "TERM":
-        if ask("squeue", "-h", "-t", "all", "-j", addressed(job.id), "-o", "%r") != "TimeLimit":
-            return Refusal("the job was cancelled or preempted")
-    elif status["reason"] == "signal":
+    # If it is a pre-emption that has reached the script, Slurm is already requeueing or cancelling the job.
+    if job.received == "TERM" and ask("squeue", "-h", "-t", "all", "-j", addressed(job.id), "-o", "%r") != "TimeLimit":
+        return Refusal("the job was cancelled or preempted")
+    is_preempted = status["reason"] == "signal" and not job.received and in_grace_time(job.id)
+    if status["reason"] == "signal" and job.received != "TERM" and not is_preempted:
         return Refusal("the run was paused by a signal")
     if job.received != "USR1" and (status["reason"] == "stop file" or (job.run / STOP_FILE).exists()):
         return Refusal("the run was paused by its stop file")
-    if status["step"] <= status["first_step"]:
+    if status["step"] <= status["first_step"] and not (is_preempted or status.get("stalled")):
         return Refusal("this job took no step. Raise --time, or lower budget.margin", failed=True)
     if job.jobs >= job.max_jobs:
         return Refusal(f"that was job {job.jobs} of --max-jobs {job.max_jobs}. Submit again to go on", failed=True)

@@ -16,6 +16,7 @@ from neurocl.errors import NeuroclError
 from neurocl.slurm.options import Allocation
 
 CORES_PER_GPU = 4
+SRUN = "srun --export=ALL ${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK}"
 
 
 def _for_sbatch(word: str) -> str:
@@ -62,6 +63,7 @@ def write_script(keys: Mapping[str, Any], allocation: Allocation, python: str = 
         allocation=allocation,
         run=run,
         python=python,
+        srun=SRUN,
         recipe=yaml.safe_dump(nest({**keys, "run.dir": str(run)}), sort_keys=False),
         local_disk=_with_variables(stage_to) if stage_to else '"${SLURM_TMPDIR:-${TMPDIR:-/tmp}}"',
         launch_file=shipped("accelerate_configs") / "multinode.yaml",

@@ -2,8 +2,12 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from neurocl.system.process import unwinding_on_sigterm
 
 
 def sync(path: Path) -> None:
@@ -19,15 +23,31 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A full disk's error names no file by itself."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        partial.write_bytes(content)
-        sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with unwinding_on_sigterm(), naming(path):
+        try:
+            partial.write_bytes(content)
+            sync(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
     sync(path.parent)
+
+
+def remove_partial_files(folder: Path, name: str = "*") -> None:
+    """Those that a killed `write_bytes` left. For the folder's only writer."""
+    for path in folder.glob(f".{name}.[0-9]*.partial"):
+        path.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,6 +1,5 @@
 """The checkpoint format: a folder of safetensors shards and checksummed JSON that belongs to no engine."""
 
-import hashlib
 import json
 import re
 import shutil
@@ -12,23 +11,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from neurocl.errors import NeuroclError
-from neurocl.storage.atomic import sync
+from neurocl.storage.atomic import remove_partial_files, sync
+from neurocl.storage.checksums import file_checksum, mismatch
+from neurocl.storage.history import read_tail
+from neurocl.system.pulse import PULSE
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHARD_BYTES = 128 << 20
 _NAME = re.compile(r"step-\d+(-unevaluated)?")
 
 
 class DamagedCheckpoint(NeuroclError):
     pass
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @dataclass(frozen=True)
@@ -52,18 +49,23 @@ class Checkpoint:
     def state(self) -> dict[str, Any]:
         return json.loads((self.path / "state.json").read_text())
 
-    def verify(self, skip: str | tuple[str, ...] = ()) -> None:
-        """Check every file against its checksum, except those whose name starts with `skip`."""
+    def damage(self, skip: str | tuple[str, ...] = ()) -> Iterator[tuple[Path, str]]:
+        """Each file that fails its checksum, with what is wrong. Those whose name starts with `skip` are not read."""
         try:
             manifest = json.loads((self.path / "manifest.json").read_text())
             if (version := manifest["format_version"]) > FORMAT_VERSION:
                 raise NeuroclError(f"{self.path} has checkpoint format {version}. Upgrade neurocl to read it.")
-            files, shards = manifest["files"], (path.name for path in self.path.glob("*.safetensors"))
-            for name in sorted({*files, *shards, "state.json", "history.jsonl"}):
-                if not name.startswith(skip) and _digest(self.path / name) != files.get(name):
-                    raise DamagedCheckpoint(f"{self.path} is damaged: {name} does not match its checksum.")
-        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise DamagedCheckpoint(f"{self.path} is damaged: {error}.") from None
+            files, shards = dict(manifest["files"]), (path.name for path in self.path.glob("*.safetensors"))
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            yield self.path / "manifest.json", "is missing or cannot be read"
+            return
+        for name in sorted({*files, *shards, "state.json", "history.jsonl"}):
+            if not name.startswith(skip) and (problem := mismatch(self.path / name, files.get(name))):
+                yield self.path / name, problem
+
+    def verify(self, skip: str | tuple[str, ...] = ()) -> None:
+        for file, problem in self.damage(skip):
+            raise DamagedCheckpoint(f"{self.path} is damaged: {file.name} {problem}.")
 
     def tensors(self, kind: str) -> Iterator[tuple[str, "Tensor"]]:
         """The `weights` or the `optimizer` state, one tensor at a time, in the same order on every rank."""
@@ -88,8 +90,7 @@ def list_checkpoints(run: Path) -> list[Checkpoint]:
 def remove_partial(run: Path) -> None:
     for path in (run / "checkpoints").glob(".*.partial"):
         shutil.rmtree(path, ignore_errors=True)
-    for path in run.glob(".*.[0-9]*.partial"):
-        path.unlink(missing_ok=True)
+    remove_partial_files(run)
 
 
 def _shards(tensors: Iterable[tuple[str, "Tensor"]]) -> Iterator[dict[str, "Tensor"]]:
@@ -97,6 +98,7 @@ def _shards(tensors: Iterable[tuple[str, "Tensor"]]) -> Iterator[dict[str, "Tens
     for name, tensor in tensors:
         shard[name] = tensor.detach().cpu().contiguous()
         size += tensor.nbytes
+        PULSE.beat()
         if size >= SHARD_BYTES:
             yield shard
             shard, size = {}, 0
@@ -126,11 +128,12 @@ def write_checkpoint(
 
             def seal(path: Path) -> None:
                 synced.append(syncer.submit(sync, path))
-                digests[path.name] = hasher.submit(_digest, path)
+                digests[path.name] = hasher.submit(file_checksum, path)
 
             (partial / "state.json").write_text(json.dumps(state))
             seal(partial / "state.json")
-            seal(shutil.copyfile(history, partial / "history.jsonl"))
+            (partial / "history.jsonl").write_bytes(read_tail(history))
+            seal(partial / "history.jsonl")
             for kind, stream in tensors.items():
                 for index, shard in enumerate(_shards(stream)):
                     path = partial / f"{kind}-{index:04d}.safetensors"

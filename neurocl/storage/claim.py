@@ -82,6 +82,15 @@ def owner_of(folder: Path) -> str | None:
     return _living_owner(claims[-1], wait=False) if claims else None
 
 
+def is_frozen(folder: Path) -> bool:
+    """Of a folder that has an owner: whether it is stopped, or its heartbeat has been silent for a minute."""
+    with suppress(OSError, IndexError, ValueError, psutil.Error):
+        owner = json.loads((path := _claims(folder)[-1]).read_text())
+        is_here = (owner["host"], owner.get("table")) == (socket.gethostname(), _process_table())
+        return not _beats(path, False) or (is_here and psutil.Process(owner["pid"]).status() == psutil.STATUS_STOPPED)
+    return False
+
+
 def _beat(path: Path, released: threading.Event) -> None:
     while not released.wait(HEARTBEAT_SECONDS):
         with suppress(OSError):

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from neurocl.errors import NeuroclError
-from neurocl.slurm.client import addressed
+from neurocl.slurm.client import addressed, in_grace_time
 from neurocl.slurm.requeue import EndedJob, refusal
 from neurocl.storage.status import read_status
 from neurocl.studies.plan import SCRATCH, read_plan
@@ -27,7 +27,8 @@ def _run_element(study: Path, max_jobs: int) -> None:
         run_trials(plan, pending, study, *open_cohort(plan.arms[SCRATCH].keys))
     except Paused as pause:
         run, jobs = pause.args[0], int(os.environ.get("SLURM_RESTART_COUNT", "0")) + 1
-        received = "TERM" if read_status(run).get("reason") == "signal" else ""
+        is_ending = read_status(run).get("reason") == "signal" and not in_grace_time(os.environ["SLURM_JOB_ID"])
+        received = "TERM" if is_ending else ""
         refused = refusal(EndedJob(run, os.environ["SLURM_JOB_ID"], began, received, jobs, max_jobs))
         has_scored = pending[0].scored(study) and read_status(run).get("reason") == "time"
         if refused and not has_scored:

@@ -23,7 +23,7 @@ class StudyOptions(Section):
     longer: Annotated[float, Field(gt=1, allow_inf_nan=False)] | None = None
     labelled: Annotated[tuple[PositiveInt | Literal["all"], ...], BeforeValidator(_listed)] = ("all",)
     folds: PositiveInt = 5
-    seeds: PositiveInt = 1
+    seeds: Annotated[int, Field(gt=0, le=1000)] = 1
     rates: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_listed)] = ()
     keep_models: bool = False
     assume_unlabelled: bool = False

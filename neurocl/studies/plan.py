@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel, ValidationError
 
 from neurocl.errors import NeuroclError
+from neurocl.storage.checksums import is_intact
 
 PLAN_FILE, SCORED_FILE = "study.json", "scored.json"
 FORMAT_VERSION = 1
@@ -40,9 +41,13 @@ class Trial(NamedTuple):
     def scored(self, study: Path) -> dict[str, Any] | None:
         file = self.folder(study) / SCORED_FILE
         try:
-            return json.loads(file.read_text()) if file.exists() else None
-        except ValueError:
-            raise NeuroclError(f"{file} is damaged. Remove its folder, and the study repeats that run.") from None
+            if is_intact(scored := dict(json.loads(file.read_text()))):
+                return scored
+        except FileNotFoundError:
+            return None
+        except (ValueError, TypeError):
+            pass
+        raise NeuroclError(f"{file} is damaged. Remove its folder, and the study repeats that run.")
 
     def __str__(self) -> str:
         return f"{self.arm}, {self.labelled} labelled, seed {self.seed}, fold {self.fold}"

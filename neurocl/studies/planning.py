@@ -17,6 +17,7 @@ from neurocl.errors import NeuroclError, counted, some
 from neurocl.evaluation.exposure import HELD_OUT, exposures
 from neurocl.models.saved.loading import SavedModel
 from neurocl.registry import ENCODERS
+from neurocl.storage.ownership import Guard
 from neurocl.studies.arms import identity, make_arms
 from neurocl.studies.folds import Cohort
 from neurocl.studies.options import StudyOptions
@@ -71,6 +72,7 @@ def make_plan(keys: Mapping[str, Any], options: StudyOptions) -> tuple[Plan, Sto
 
 def continued(plan: Plan, study: Path) -> Plan:
     """A study may gain arms, label counts and seeds. Nothing that shaped its finished runs may change."""
+    Guard("study", study).check([PLAN_FILE])
     if not (study / PLAN_FILE).exists():
         if study.exists() and any(not path.name.startswith(".") for path in study.iterdir()):
             raise NeuroclError(f"{study} holds other files. Choose an empty folder for --out.")

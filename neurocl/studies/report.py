@@ -17,6 +17,8 @@ from neurocl.reporting.charts import GREY, GUIDE, colour, save_charts, short
 from neurocl.reporting.pages import write_page
 from neurocl.reporting.terminal import show_table
 from neurocl.storage.atomic import write_json
+from neurocl.storage.outputs import writing_aside
+from neurocl.storage.ownership import Guard
 from neurocl.studies import wording
 from neurocl.studies.plan import FORMAT_VERSION, Plan
 from neurocl.studies.statistics import comparison, mean_of_runs, plain_score, run_scores
@@ -95,15 +97,17 @@ def report_study(plan: Plan, study: Path) -> dict[str, Any]:
         "differences": partial(_curves, plan, comparisons, "difference", f"{METRICS[metric]} minus scratch"),
     }
     tables = {"cases": cases, "runs": runs, "scores": pd.DataFrame(scores), "comparisons": pd.DataFrame(comparisons)}
-    for name, table in tables.items():
-        write_table(table, study / f"{name}.tsv")
-    said = {"verdicts": verdicts, "methods": methods, "notes": notes}
-    summary, drawn = _summary(scores, comparisons, metric), save_charts(study / "figures", charts, (4.6, 3.2))
-    write_page(
-        study / "report.html", Path(__file__).with_name("report.html.jinja"), charts=drawn, table=summary, **said
-    )
+    said, summary = {"verdicts": verdicts, "methods": methods, "notes": notes}, _summary(scores, comparisons, metric)
     results = {"format_version": FORMAT_VERSION, "metric": metric, "scores": scores, "comparisons": comparisons} | said
-    write_json(study / "results.json", results)
+    with writing_aside(Guard("study", study)) as out:
+        for name, table in tables.items():
+            write_table(table, out / f"{name}.tsv")
+        drawn, template = (
+            save_charts(out / "figures", charts, (4.6, 3.2)),
+            Path(__file__).with_name("report.html.jinja"),
+        )
+        write_page(out / "report.html", template, charts=drawn, table=summary, **said)
+        write_json(out / "results.json", results)
     show_table(summary)
     log.info("%s\nSee %s", "\n".join([*notes, *verdicts]), study / "report.html")
     return results

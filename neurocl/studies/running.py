@@ -13,7 +13,8 @@ from neurocl.errors import NeuroclError
 from neurocl.evaluation.metrics.wording import METRICS, number
 from neurocl.slurm.client import queued_job
 from neurocl.slurm.options import Allocation
-from neurocl.storage.atomic import write_text
+from neurocl.storage.atomic import remove_partial_files, write_json
+from neurocl.storage.checksums import sealed
 from neurocl.storage.claim import claim
 from neurocl.studies.folds import Cohort
 from neurocl.studies.options import StudyOptions
@@ -61,7 +62,8 @@ def run_study(
         raise NeuroclError(f"{study} is taken: {job}. Wait for it, or cancel the study's jobs.")
     study.mkdir(parents=True, exist_ok=True)
     with claim(study):
-        write_text(study / PLAN_FILE, plan.model_dump_json(indent=1))
+        remove_partial_files(study)
+        write_json(study / PLAN_FILE, sealed(plan.model_dump(mode="json")))
         pending = plan.pending(study)
         # A kill may have come between a score and the removal.
         for trial in set(plan.trials()) - set(pending):

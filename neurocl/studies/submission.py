@@ -10,7 +10,7 @@ from pathlib import Path
 from neurocl.errors import NeuroclError
 from neurocl.slurm.client import ask, queue
 from neurocl.slurm.options import Allocation
-from neurocl.slurm.script import directives
+from neurocl.slurm.script import SRUN, directives
 from neurocl.storage.atomic import write_text
 from neurocl.studies.plan import Plan
 from neurocl.training.resolve import resolve_alone
@@ -29,7 +29,7 @@ def _write_script(file: Path, allocation: Allocation, *arguments: str) -> Path:
         "# Written by `neurocl study --submit`.",
         "export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$SLURM_CPUS_ON_NODE}",
         *["export CUDA_VISIBLE_DEVICES="] * (not allocation.gpus_per_node),
-        "exec " + shlex.join([sys.executable, "-m", "neurocl.studies.job", str(study), *arguments]),
+        f"exec {SRUN} " + shlex.join([sys.executable, "-m", "neurocl.studies.job", str(study), *arguments]),
     ]
     write_text(file, "\n".join(lines) + "\n")
     return file

@@ -24,6 +24,7 @@ from neurocl.evaluation.metrics.scores import LOWER_IS_BETTER
 from neurocl.models.saved.export import write_export
 from neurocl.models.saved.loading import SavedModel, open_model
 from neurocl.storage.atomic import write_json
+from neurocl.storage.checksums import sealed
 from neurocl.storage.claim import claim
 from neurocl.studies.folds import Cohort, Validation
 from neurocl.studies.plan import SCORED_FILE, Plan, Trial
@@ -103,19 +104,18 @@ def _train_and_score(plan: Plan, trial: Trial, study: Path, store: Store, cohort
     cases = _cases(task, saved, store, splits.test).join(store.scans[["session", "path"]])
     cases["seen"] = exposures(store, saved.card)
     if plan.keep_models:
-        shutil.rmtree(folder / "model", ignore_errors=True)
-        write_export(saved, folder / "model")
+        write_export(saved, folder / "model", overwrite=True)
     scored = {
         "training_subjects": len(subjects["train"]),
         "validation_subjects": len(subjects["val"]),
         "rate": saved.card.recipe["optim.lr"],
         "batch_size": keys["train.batch_size"],
-        "steps": saved.history[-1]["step"],
+        "steps": saved.history(1)[-1]["step"],
         "chosen_step": saved.card.step,
         "seconds": time.monotonic() - began,
         "cases": json.loads(cases.to_json(orient="records", double_precision=15)),
     }
-    write_json(folder / SCORED_FILE, scored)
+    write_json(folder / SCORED_FILE, sealed(scored))
 
 
 def run_trial(plan: Plan, trial: Trial, study: Path, store: Store, cohort: Cohort) -> None:

@@ -2,9 +2,11 @@
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -28,14 +30,55 @@ def signalled() -> bool:
     return bool(_received) or (_launcher is not None and os.getppid() != _launcher)
 
 
+def _hold_launcher() -> "subprocess.Popen[bytes]":
+    """Stop the launcher shortly before it would kill the ranks, until this process has saved or is dead.
+
+    `accelerate launch` allows 5 s after a signal, or 30 s with several ranks, whatever time the site would give.
+    """
+    script = 'read -t "$1"; [ $? -gt 128 ] && kill -STOP "$0" && { read; kill -CONT "$0"; }'
+    delay = "20" if "TORCHELASTIC_RUN_ID" in os.environ else "1"
+    # It inherits the mask, and so outlasts further signals to the whole job.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, PAUSE_SIGNALS)
+    try:
+        return subprocess.Popen(["bash", "-c", script, str(_launcher), delay], stdin=subprocess.PIPE)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _is_main() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 @contextmanager
 def catching_signals() -> Iterator[None]:
     """Turn the pause signals into a flag, which the loop reads at its next safe point."""
-    numbers = PAUSE_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, lambda caught, _: _received.append(caught)) for number in numbers}
+    holders = []
+
+    def receive(number: int, _: object) -> None:
+        _received.append(number)
+        if len(_received) == 1 and os.getppid() == _launcher and os.environ.get("LOCAL_RANK", "0") == "0":
+            with suppress(OSError):
+                holders.append(_hold_launcher())
+
+    previous = {number: signal.signal(number, receive) for number in (PAUSE_SIGNALS if _is_main() else ())}
     try:
         yield
     finally:
+        for holder in holders:
+            holder.communicate()
         _received.clear()
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def unwinding_on_sigterm() -> Iterator[None]:
+    """Let SIGTERM end the process through its `finally` blocks, unless something else handles it."""
+    if not _is_main() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

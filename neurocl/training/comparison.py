@@ -18,6 +18,8 @@ from neurocl.errors import NeuroclError
 from neurocl.reporting.charts import colour, save_charts, short
 from neurocl.reporting.pages import write_page
 from neurocl.reporting.terminal import show_table
+from neurocl.storage.outputs import writing_aside
+from neurocl.storage.ownership import Guard
 from neurocl.training.history import best_line, read_history
 
 log = logging.getLogger(__name__)
@@ -58,7 +60,7 @@ def _shown(table: pd.DataFrame) -> pd.DataFrame:
     return table.map(lambda value: "" if pd.isna(value) else f"{value:.6g}" if value % 1 == 0 else f"{value:.4g}")
 
 
-def compare_runs(runs: Sequence[Path], out: Path | None) -> pd.DataFrame:
+def compare_runs(runs: Sequence[Path], out: Path | None, overwrite: bool = False) -> pd.DataFrame:
     paths = [*dict.fromkeys(run.resolve() for run in runs)]
     if len(paths) < 2:
         raise NeuroclError("Give two or more different runs.")
@@ -86,13 +88,11 @@ def compare_runs(runs: Sequence[Path], out: Path | None) -> pd.DataFrame:
         show_table(pd.DataFrame(drawn).T.fillna("").reset_index(names=f"curve ({_BARS[0]} low, {_BARS[-1]} high)"))
     show_table(shown)
     if out is not None:
-        if out.exists() and any(out.iterdir()) and not (out / "keys.tsv").exists():
-            raise NeuroclError(f"{out} holds other files. Choose an empty folder for --out.")
-        out.mkdir(parents=True, exist_ok=True)
-        write_table(keys, out / "keys.tsv")
-        write_table(scores.reset_index(), out / "scores.tsv")
-        charts = {name.replace("/", "_"): partial(_chart, name, own, [*named]) for name, own in curves.items()}
-        page = {"keys": keys, "scores": shown, "charts": save_charts(out / "figures", charts)}
-        write_page(out / "report.html", Path(__file__).with_name("comparison.html.jinja"), **page)
+        with writing_aside(Guard("compare", out, overwrite)) as aside:
+            write_table(keys, aside / "keys.tsv")
+            write_table(scores.reset_index(), aside / "scores.tsv")
+            charts = {name.replace("/", "_"): partial(_chart, name, own, [*named]) for name, own in curves.items()}
+            page = {"keys": keys, "scores": shown, "charts": save_charts(aside / "figures", charts)}
+            write_page(aside / "report.html", Path(__file__).with_name("comparison.html.jinja"), **page)
         log.info("See %s", out / "report.html")
     return scores.T

@@ -1,20 +1,20 @@
 """The figures that a run has logged. Needs no torch."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from neurocl.storage.checkpoint import list_checkpoints
+from neurocl.storage.history import LOG_FILE, parsed
 
 Line = dict[str, Any]
 
 
 def read_history(run: Path, only_validation: bool = False) -> list[Line]:
-    file = run / "metrics.jsonl"
+    file = run / LOG_FILE
     # What follows the last line break is still being written.
-    lines = file.read_text().split("\n")[:-1] if file.exists() else []
-    kept = [line for line in lines[:-2] if '"val_' in line] + lines[-2:] if only_validation else lines
-    return [*map(json.loads, kept)]
+    lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+    kept = [line for line in lines[:-2] if b'"val_' in line] + lines[-2:] if only_validation else lines
+    return parsed(b"\n".join([*kept, b""]))
 
 
 def is_validation(line: Line) -> bool:

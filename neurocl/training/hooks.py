@@ -6,17 +6,16 @@ from neurocl.config.arguments import call_with
 from neurocl.config.durations import clock
 from neurocl.config.settings import Settings
 from neurocl.distributed.ranks import rank
-from neurocl.engine.hook import Hook
+from neurocl.engine.hook import Figures, Hook
 from neurocl.engine.task import Task
 from neurocl.errors import NeuroclError
 from neurocl.hooks.console import Console
 from neurocl.hooks.health import Health
-from neurocl.hooks.pausing import Signals, StopFile, TimeBudget
+from neurocl.hooks.pausing import OnlyInterrupting, Signals, StopFile, TimeBudget
 from neurocl.hooks.records import MetricsFile, StatusFile
 from neurocl.hooks.saving import Saving
 from neurocl.hooks.tensorboard import TensorBoard
 from neurocl.hooks.validation import Validation
-from neurocl.models.saved.loading import SavedModel
 from neurocl.optim.schedules import warmup_steps
 from neurocl.registry import HOOKS
 from neurocl.slurm.deadline import allocation_end
@@ -40,26 +39,31 @@ def own_hooks(settings: Settings) -> list[Hook]:
     return hooks
 
 
-def build_hooks(task: Task, parameters: int, parent: SavedModel | None) -> list[Hook]:
-    settings: Settings = task.settings
-    # Built on every rank, so that a mistake stops them all. They run on the first, like all that write files.
-    hooks, own = [Signals(), Validation(settings, task.metrics)], own_hooks(settings)
-    if rank() != 0:
-        return hooks
-    run, budget, batch_size = settings.run.dir, settings.budget, settings.train.batch_size
-    ends = [allocation_end(), None if budget.time is None else start_time() + budget.time]
+def job_deadline(settings: Settings) -> float | None:
+    ends = [allocation_end(), None if settings.budget.time is None else start_time() + settings.budget.time]
     if deadline := min((end for end in ends if end is not None), default=None):
         log.info("This job ends within %s of its start.", clock(max(deadline - start_time(), 0)))
-        # Weights and two moments, in float32.
-        hooks.append(TimeBudget(deadline, budget.margin, state_bytes=12 * parameters))
+    return deadline
+
+
+def build_hooks(task: Task, parameters: int, earlier: list[Figures], deadline: float | None) -> list[Hook]:
+    """`earlier` is the history of `model.init_from`."""
+    settings: Settings = task.settings
+    run, batch_size = settings.run.dir, settings.train.batch_size
+    # Built on every rank, so that a mistake stops them all. They run on the first, like all that write files.
+    hooks, own = [Signals(), Validation(settings, task.metrics)], own_hooks(settings)
+    # Weights and two moments, in float32.
+    pausing = [*([TimeBudget(deadline, settings.budget.margin, 12 * parameters)] if deadline else []), StopFile(run)]
+    if rank() != 0:
+        return [*hooks, OnlyInterrupting(pausing)]
     return [
         *hooks,
-        StopFile(run),
+        *pausing,
         Saving(run, settings.checkpoint),
         MetricsFile(run),
         StatusFile(run),
         Health(warmup_steps(settings.optim, task.steps_per_epoch), task.collapse),
         Console(batch_size),
-        TensorBoard(run, batch_size, parent.history if parent else ()),
+        TensorBoard(run, batch_size, earlier),
         *own,
     ]

@@ -4,17 +4,24 @@ import logging
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from neurocl.config.settings import Settings
+from neurocl.data.store import checksum
 from neurocl.engine.hook import Progress
 from neurocl.engine.task import Task
-from neurocl.errors import NeuroclError
+from neurocl.errors import NeuroclError, some
+from neurocl.models.saved.loading import SavedModel
 from neurocl.registry import TASKS
-from neurocl.storage.atomic import write_bytes
 from neurocl.storage.checkpoint import Checkpoint, DamagedCheckpoint, list_checkpoints, remove_partial
-from neurocl.storage.status import read_status
+from neurocl.storage.history import LOG_FILE
+from neurocl.storage.ownership import Guard, is_export
+from neurocl.storage.status import STATUS_FILE, read_status
+from neurocl.training.card import build_card
 
 log = logging.getLogger(__name__)
+
+_RUN_FILES = ("config.yaml", LOG_FILE, "metrics_before.jsonl", STATUS_FILE, "checkpoints", "job.sbatch")
 
 # Keys, or whole sections, that may change between the jobs of one run.
 FREE = (
@@ -44,6 +51,13 @@ FREE = (
     "train.overflow_replays",
     "train.max_skipped_steps",
 )
+
+
+def check_folder(run: Path) -> None:
+    """Refuse a folder in which a run would replace another's files, or be mistaken for an export."""
+    Guard("train", run).check(_RUN_FILES)
+    if is_export(run) and not list_checkpoints(run):
+        raise NeuroclError(f"{run} is an export, whose weights would be taken for the run's. Choose another run.dir.")
 
 
 def newest_whole_checkpoint(run: Path) -> Checkpoint | None:
@@ -104,17 +118,33 @@ def check_same_run(checkpoint: Checkpoint, settings: Settings) -> None:
         )
 
 
-def check_same_data(checkpoint: Checkpoint, settings: Settings, fingerprint: str) -> None:
+def constant_state(task: Task, checkpoint: Checkpoint | None, parent: SavedModel | None) -> dict[str, Any]:
+    """The part of state.json that is the same in every checkpoint of a job."""
+    return {
+        "settings": task.settings.flat(),
+        "fingerprint": task.fingerprint(),
+        "order": task.store.order(),
+        "steering": _steering(task),
+        "card": checkpoint.state["card"] if checkpoint else build_card(task, parent).as_json(),
+    }
+
+
+def _steering(task: Task) -> dict[str, str]:
+    return {name: checksum(task.store.label(name).to_json().encode()) for name in task.watched_columns()}
+
+
+def check_same_data(checkpoint: Checkpoint, task: Task) -> None:
+    settings, fingerprint = task.settings, task.fingerprint()
+    remedy = f"or choose a new run.dir with model.init_from={settings.run.dir}."
     if checkpoint.state["fingerprint"] != fingerprint:
         raise NeuroclError(
             f"{settings.run.dir} was trained on other scans, splits or labels:\n"
             f"  data.store: was {checkpoint.state['settings']['data.store']} ({checkpoint.state['fingerprint'][:12]}), "
             f"is now {settings.data.store} ({fingerprint[:12]})\n"
-            "Use the same store (and task.unlabelled, if any), "
-            f"or choose a new run.dir with model.init_from={settings.run.dir}."
+            f"Use the same store (and task.unlabelled, if any), {remedy}"
         )
-
-
-def rewind_history(run: Path, checkpoint: Checkpoint | None) -> None:
-    """Drop the lines that were logged after the checkpoint, as those steps are about to be taken again."""
-    write_bytes(run / "metrics.jsonl", checkpoint.history.read_bytes() if checkpoint else b"")
+    if checkpoint.state.get("steering", now := _steering(task)) != now:
+        raise NeuroclError(
+            f"{settings.run.dir} was trained with other labels: {some(now)}, which eval.metric watches, has changed. "
+            f"Use the same store, {remedy}"
+        )

@@ -12,37 +12,42 @@ from torch import nn
 
 from neurocl.config.section import nest
 from neurocl.config.settings import Settings
-from neurocl.distributed.ranks import on_leaders
+from neurocl.distributed.ranks import on_leaders, rank
 from neurocl.engine.backend.averaged import follow, paired_tensors
 from neurocl.engine.backend.choose import place
 from neurocl.engine.feed import Feed
-from neurocl.engine.hook import Hook, Progress, Request
+from neurocl.engine.hook import Figures, Hook, Progress, Request
 from neurocl.engine.loop import Loop
 from neurocl.engine.rules import choose_rule
 from neurocl.engine.state import Saver, restore
 from neurocl.engine.task import Task
-from neurocl.errors import NeuroclError, counted
+from neurocl.engine.watchdog import watching
+from neurocl.errors import counted
 from neurocl.hooks.records import StatusFile
 from neurocl.models.saved.loading import SavedModel, load_weights
 from neurocl.models.saved.transfer import describe_transfer
 from neurocl.storage.atomic import write_text
 from neurocl.storage.checkpoint import Checkpoint
 from neurocl.storage.claim import claim
-from neurocl.training.card import build_card
-from neurocl.training.hooks import build_hooks
+from neurocl.storage.history import LOG_FILE, rewind
+from neurocl.storage.ownership import CONFIG_HEADER
+from neurocl.training.disk import disk_use
+from neurocl.training.hooks import build_hooks, job_deadline
 from neurocl.training.resolve import resolve_alone, resolve_with_parent, task_of
 from neurocl.training.resume import (
+    check_folder,
     check_same_data,
     check_same_run,
+    constant_state,
     newest_whole_checkpoint,
-    rewind_history,
     starting_progress,
 )
 from neurocl.training.stores import open_run_store
 
 log = logging.getLogger(__name__)
 
-_CONFIG_HEADER = "# Written by neurocl at the start of each job.\n"
+# Enough to draw the curves of `model.init_from`, however long it trained.
+_EARLIER_LINES = 500
 
 
 def _model(task: Task, checkpoint: Checkpoint | None, parent: SavedModel | None) -> nn.Module:
@@ -60,12 +65,12 @@ def _model(task: Task, checkpoint: Checkpoint | None, parent: SavedModel | None)
     return model
 
 
-def _write_start(settings: Settings, checkpoint: Checkpoint | None, parent: SavedModel | None) -> None:
+def _write_start(settings: Settings, checkpoint: Checkpoint | None, earlier: list[Figures]) -> None:
     run = settings.run.dir
-    write_text(run / "config.yaml", _CONFIG_HEADER + yaml.safe_dump(nest(settings.flat()), sort_keys=False))
-    rewind_history(run, checkpoint)
-    if parent:
-        write_text(run / "metrics_before.jsonl", "".join(json.dumps(line) + "\n" for line in parent.history))
+    write_text(run / "config.yaml", CONFIG_HEADER + yaml.safe_dump(nest(settings.flat()), sort_keys=False))
+    rewind(run / LOG_FILE, checkpoint.history.read_bytes() if checkpoint else b"")
+    if settings.model.init_from and not checkpoint:
+        write_text(run / "metrics_before.jsonl", "".join(json.dumps(line) + "\n" for line in earlier))
 
 
 def _confirm_finished(settings: Settings, progress: Progress) -> None:
@@ -81,10 +86,7 @@ def build_loop(keys: Mapping[str, Any], stack: ExitStack, extra_hooks: Sequence[
     placement, run = place(settings), settings.run.dir
 
     def take_folder() -> Checkpoint | None:
-        config = run / "config.yaml"
-        is_run = (run / "checkpoints").exists() or not config.exists() or config.read_text().startswith(_CONFIG_HEADER)
-        if not is_run:
-            raise NeuroclError(f"The run would overwrite {config}, which is not a run's. Choose another run.dir.")
+        check_folder(run)
         run.mkdir(parents=True, exist_ok=True)
         stack.enter_context(claim(run))
         return newest_whole_checkpoint(run)
@@ -93,10 +95,10 @@ def build_loop(keys: Mapping[str, Any], stack: ExitStack, extra_hooks: Sequence[
     settings, parent = resolve_with_parent(keys, checkpoint)
     if checkpoint:
         check_same_run(checkpoint, settings)
-    task = task_of(keys)(settings, open_run_store(settings))
+    task = task_of(keys)(settings, open_run_store(settings, checkpoint))
     progress = starting_progress(task, checkpoint)
     if checkpoint:
-        check_same_data(checkpoint, settings, task.fingerprint())
+        check_same_data(checkpoint, task)
         if progress.finished:
             on_leaders(lambda: _confirm_finished(settings, progress))
             more = "" if progress.stopped_early else " Raise train.steps or train.epochs to go on."
@@ -106,15 +108,17 @@ def build_loop(keys: Mapping[str, Any], stack: ExitStack, extra_hooks: Sequence[
     feed = Feed(task, placement.device)
     model = _model(task, checkpoint, parent)
     parameters = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    hooks, left_out = [*build_hooks(task, parameters, parent), *extra_hooks], task.rebuilt_weights(model)
+    earlier = parent.history(_EARLIER_LINES) if parent and rank() == 0 else []
+    deadline = on_leaders(lambda: job_deadline(settings))
+    hooks, left_out = [*build_hooks(task, parameters, earlier, deadline), *extra_hooks], task.rebuilt_weights(model)
+    constants = constant_state(task, checkpoint, parent)
+    disk = disk_use(task, model, constants)
     backend = placement.backend(model, settings)
     stack.callback(backend.close)
     rule = choose_rule(task, backend, feed)
     if checkpoint:
         restore(checkpoint, backend, hooks)
-    card = checkpoint.state["card"] if checkpoint else build_card(task, parent).as_json()
-    constants = {"settings": settings.flat(), "fingerprint": task.fingerprint(), "card": card}
-    on_leaders(lambda: _write_start(settings, checkpoint, parent))
+    on_leaders(lambda: _write_start(settings, checkpoint, earlier))
     log.info("Training %s (%.2fM trainable parameters) on %s.", settings.model.name, parameters / 1e6, placement)
     log.info(
         "%s; %s of %s, %d to an epoch; writing to %s.",
@@ -124,7 +128,12 @@ def build_loop(keys: Mapping[str, Any], stack: ExitStack, extra_hooks: Sequence[
         task.steps_per_epoch,
         run,
     )
-    return Loop(rule, progress, hooks, Saver(run, backend, constants, left_out))
+    log.info("Disk: %s", disk)
+    if not checkpoint and (warning := disk.warning(task)):
+        log.warning("%s", warning)
+    last_moment = deadline and deadline - settings.budget.margin / 2
+    watch = watching(run, settings.budget.hang, last_moment, settings.train.compile)
+    return Loop(rule, progress, hooks, Saver(run, backend, constants, left_out), watch)
 
 
 def train(keys: Mapping[str, Any], extra_hooks: Sequence[Hook] = ()) -> Request:

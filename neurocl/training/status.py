@@ -7,7 +7,8 @@ from neurocl.config.durations import clock
 from neurocl.errors import NeuroclError, some
 from neurocl.slurm.client import queued_job
 from neurocl.storage.checkpoint import list_checkpoints
-from neurocl.storage.claim import owner_of
+from neurocl.storage.claim import is_frozen, owner_of
+from neurocl.storage.stalls import hang_reports, stall
 from neurocl.storage.status import STATUS_FILE, STOP_FILE, read_status
 from neurocl.training.history import Line, best_line, is_validation, read_history
 
@@ -23,8 +24,17 @@ def describe(run: Path) -> dict[str, str]:
     # In this order: a job writes its last status, then gives up the folder.
     owner, status, checkpoints = owner_of(run), read_status(run), list_checkpoints(run)
     state = status.get("state", "unknown" if checkpoints else "not started")
-    if owner:
+    if owner and state == "running" and (note := stall(run)):
+        shown = (
+            f"stalled ({owner} has made no progress for {clock(note.idle)} in the {note.phase}; "
+            f"it ends itself at {clock(note.limit)})"
+        )
+    elif owner and is_frozen(run):
+        shown = f"stalled ({owner} is stopped or does not answer)"
+    elif owner:
         shown = f"{'running' if state == 'running' else 'starting'} ({owner})"
+    elif status.get("stalled"):
+        shown = f"stalled (the job was ended after {status['reason']})"
     elif state == "running":
         shown = f"failed (its process is dead; last heard of {clock(max(time.time() - status['time'], 0))} ago)"
     else:
@@ -43,6 +53,8 @@ def describe(run: Path) -> dict[str, str]:
     }
     lines |= {topic: _figures(line) for topic, own in found.items() for line in own}
     lines["checkpoint"] = str(checkpoints[-1].path) if checkpoints else "none yet"
+    if reports := hang_reports(run, status.get("checkpoint")):
+        lines["stacks"] = str(reports[-1])
     if job := queued_job(run):
         lines["slurm"] = job
     if logs := sorted(run.glob("slurm-*.log"), key=lambda log: log.stat().st_mtime):

@@ -10,6 +10,7 @@ from neurocl.data.splits import split_as_in
 from neurocl.data.store import INDEX, SHARDS, Store, checksum, open_store
 from neurocl.distributed.ranks import on_leaders
 from neurocl.errors import NeuroclError
+from neurocl.storage.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,12 @@ def _stage(store: Store, folder: str) -> Path:
     return copy
 
 
-def open_run_store(settings: Settings) -> Store:
+def as_trained(store: Store, settings: Settings, checkpoint: Checkpoint | None) -> Store:
+    """With the run's splits, and its rows in the order that they had when the run began."""
+    return split_as_in(settings.data.splits, store.in_order(checkpoint.state.get("order", []) if checkpoint else []))
+
+
+def open_run_store(settings: Settings, checkpoint: Checkpoint | None = None) -> Store:
     path = settings.data.store
     if path is None:
         log.info("No data.store given: training on a synthetic cohort.")
@@ -65,4 +71,5 @@ def open_run_store(settings: Settings) -> Store:
     store = open_store(path)
     if settings.data.stage_to:
         store = open_store(_stage(store, settings.data.stage_to))
-    return split_as_in(settings.data.splits, store)
+        store.remedy = f"Remove this copy. If `neurocl verify {path}` finds damage there too, follow its advice."
+    return as_trained(store, settings, checkpoint)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from neurocl.config.settings import Settings
-from neurocl.data.splits import split_as_in
 from neurocl.data.store import open_store
 from neurocl.engine.backend.zero_config import complete_zero_config, find_zero_config
 from neurocl.errors import NeuroclError
@@ -20,8 +19,10 @@ from neurocl.slurm.script import write_script
 from neurocl.storage.atomic import write_text
 from neurocl.storage.checkpoint import Checkpoint, DamagedCheckpoint, list_checkpoints
 from neurocl.storage.claim import owner_of
+from neurocl.training.disk import disk_use
 from neurocl.training.resolve import resolve_alone, resolve_with_parent, task_of
-from neurocl.training.resume import check_same_data, check_same_run, starting_progress
+from neurocl.training.resume import check_folder, check_same_data, check_same_run, constant_state, starting_progress
+from neurocl.training.stores import as_trained
 
 log = logging.getLogger(__name__)
 
@@ -56,9 +57,11 @@ def _newest_readable(run: Path) -> Checkpoint | None:
     return None
 
 
-def _has_work(keys: Mapping[str, Any], allocation: Allocation) -> bool:
-    checkpoint = _newest_readable(resolve_alone(keys).run.dir)
-    settings, _ = resolve_with_parent(keys, checkpoint)
+def _work_left(keys: Mapping[str, Any], allocation: Allocation) -> str | None:
+    """The disk that the run needs, in words; None if it has finished."""
+    check_folder(run := resolve_alone(keys).run.dir)
+    checkpoint = _newest_readable(run)
+    settings, parent = resolve_with_parent(keys, checkpoint)
     _check_fit(settings, allocation)
     for entry in settings.train.hooks:
         HOOKS.find(entry.name)
@@ -66,28 +69,30 @@ def _has_work(keys: Mapping[str, Any], allocation: Allocation) -> bool:
         check_same_run(checkpoint, settings)
     made = settings.run.dir / "synthetic" / "store"
     if settings.data.store is None and not (checkpoint and made.is_dir()):
-        return True
-    task = task_of(keys)(settings, split_as_in(settings.data.splits, open_store(settings.data.store or made)))
-    if settings.model.name in ENCODERS.built_in:
-        # Without storage, which a login node may not have. A user's network may need real values for its trial pass.
-        with torch.device("meta"):
-            task.build_model()
+        return "Disk: unknown until the synthetic store is made."
+    task = task_of(keys)(settings, as_trained(open_store(settings.data.store or made), settings, checkpoint))
     if checkpoint:
-        check_same_data(checkpoint, settings, task.fingerprint())
-    return not starting_progress(task, checkpoint).finished
+        check_same_data(checkpoint, task)
+    # Without storage, which a login node may not have. A user's network may need real values for its trial pass.
+    with torch.device("meta" if settings.model.name in ENCODERS.built_in else "cpu"):
+        model = task.build_model()
+    disk = disk_use(task, model, constant_state(task, checkpoint, parent))
+    if warning := disk.warning(task):
+        log.warning("%s", warning)
+    return None if starting_progress(task, checkpoint).finished else f"Disk: {disk}"
 
 
 def submit(keys: Mapping[str, Any], allocation: Allocation, variables: Mapping[str, str], dry_run: bool) -> str:
     """What to tell the user: the script itself for a dry run. `variables` are the job's environment."""
     run = resolve_alone(keys).run.dir.absolute()
-    script, has_work = write_script({**keys, "run.dir": run}, allocation), _has_work(keys, allocation)
+    script, disk = write_script({**keys, "run.dir": run}, allocation), _work_left(keys, allocation)
     if dry_run:
-        return script.rstrip()
-    if not has_work:
+        return script + f"# {disk or 'The run has already finished.'}"
+    if not disk:
         return f"{run} has already finished: nothing was submitted."
     if holder := queued_job(run) or owner_of(run):
         raise NeuroclError(f"{run} is taken: {holder}. Wait for it, cancel it, or choose another run.dir.")
     run.mkdir(parents=True, exist_ok=True)
     write_text(run / "job.sbatch", script)
     job = queue(run, run / "job.sbatch", variables=variables)
-    return f"Submitted job {job}. Its log and checkpoints go to {run}."
+    return f"Submitted job {job}. Its log and checkpoints go to {run}.\n{disk}"

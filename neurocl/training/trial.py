@@ -2,10 +2,10 @@
 
 import resource
 import sys
-import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
@@ -15,6 +15,8 @@ from rich.filesize import decimal
 from neurocl.config.durations import clock
 from neurocl.distributed.ranks import gather_lists, on_leaders, world_size
 from neurocl.engine.loop import Loop
+from neurocl.storage.scratch import scratch_folder
+from neurocl.training.disk import disk_use
 from neurocl.training.doctor import Finding, disk, existing_folder
 from neurocl.training.resolve import resolve_alone
 from neurocl.training.run import build_loop
@@ -51,19 +53,17 @@ def _saving(loop: Loop) -> list[Finding]:
     checkpoint = loop.saver.save(loop.progress, ())
     seconds = time.perf_counter() - began
     each = on_leaders(lambda: sum(file.stat().st_size for file in checkpoint.path.iterdir()))
-    keeping, epochs = loop.task.settings.checkpoint, loop.progress.total_steps // loop.progress.steps_per_epoch
-    # Beside the latest: the best, the one being written, and the milestones.
-    count = keeping.keep + 2 + (epochs // keeping.milestone_epochs + 1 if keeping.milestone_epochs else 0)
-    text = f"{decimal(each)}, saved in {seconds:.2g} s; the run keeps up to {count}, or {decimal(count * each)}"
-    return [Finding("checkpoint", text), disk(loop.saver.run.parent, count * each)]
+    use = replace(disk_use(loop.task, loop.backend.model, {}), checkpoint=each)
+    text = f"{decimal(each)}, saved in {seconds:.2g} s; the run takes {use}"
+    return [Finding("checkpoint", text), disk(loop.saver.run.parent, use.peak)]
 
 
 def try_recipe(keys: Mapping[str, Any]) -> list[Finding]:
     with ExitStack() as stack:
         # On the run's own file system, so that the save is timed there.
         beside = existing_folder(resolve_alone(keys).run.dir)
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix=".neurocl-trial-", dir=beside))
-        loop = build_loop({**keys, "run.dir": scratch}, stack)
+        scratch = on_leaders(lambda: stack.enter_context(scratch_folder(beside)))
+        loop = build_loop({**keys, "run.dir": str(scratch)}, stack)
         assert loop
         stack.callback(loop.rule.feed.close)
         loop.hooks = ()

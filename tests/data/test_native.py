@@ -3,8 +3,10 @@ import numpy as np
 import pytest
 
 from neurocl.data.prepare.pipeline import prepare
-from neurocl.data.store.native import case_names, native_labels, write_mask
+from neurocl.data.store.native import case_names, native_labels, reserve_masks, write_mask
 from neurocl.errors import NeuroclError
+from neurocl.storage.outputs import writing_aside
+from neurocl.storage.ownership import Guard
 from tests.segmented import LABELS, write_cases
 
 
@@ -27,8 +29,9 @@ def test_stored_labels_return_to_an_oblique_grid(store, tmp_path):
 
 def test_a_mask_never_replaces_an_input(store):
     scan = store.source_paths(0)["pet"]
-    with pytest.raises(NeuroclError, match="would overwrite"):
-        write_mask(store, 0, store.segmentation(0), scan.parents[1])
+    guard = Guard("predict", scan.parents[1], overwrite=True)
+    with pytest.raises(NeuroclError, match="would overwrite the input"), writing_aside(guard) as aside:
+        reserve_masks(store, aside)
 
 
 def test_names_keep_only_the_folders_that_tell_them_apart(store):

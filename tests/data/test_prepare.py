@@ -183,7 +183,7 @@ def test_the_size_is_known_before_anything_is_decoded(folder, out, decoded, said
 
 def test_files_that_are_not_ours_are_not_overwritten(folder, out):
     write(folder / "scans.tsv", "path\tsubject\ns00.nii.gz\ta\n")
-    with pytest.raises(NeuroclError, match="would be overwritten"):
+    with pytest.raises(NeuroclError, match="would overwrite the input"):
         prepare_small(folder / "scans.tsv", folder)
 
 

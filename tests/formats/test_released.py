@@ -50,3 +50,13 @@ def test_the_run_resumes_to_the_same_weights(expected, family):
     final = {name.removeprefix(prefix): tensor for name, tensor in expected.items() if name.startswith(prefix)}
     # Between a CPU's vector and scalar kernels this is 8e-5 at most.
     assert relative_error(final_tensors(run), final, paused) < 5e-4
+
+
+@pytest.mark.parametrize("name", ["store", "vit-run", "vit-export"])
+def test_they_verify(expected, name):
+    assert neurocl.verify(name) == []
+
+
+def test_an_export_is_replaced_by_the_same_command(expected):
+    neurocl.export("vit-run", "vit-export")
+    assert "checksum" in json.loads(Path("vit-export/config.json").read_text())

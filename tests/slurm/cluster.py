@@ -1,4 +1,4 @@
-"""A real Slurm on loopback: two nodes that are both this machine."""
+"""A real Slurm on loopback: two nodes, and a third for pre-emption, that are all this machine."""
 
 import os
 import shutil
@@ -13,7 +13,7 @@ import psutil
 from tests.launching import free_port
 from tests.waiting import wait_until
 
-NODES = ("n1", "n2")
+NODES = ("n1", "n2", "n3")
 _PATH = f"{os.environ['PATH']}:/usr/sbin"
 _CONFIG = """
 ClusterName=test
@@ -39,8 +39,13 @@ SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/%n.pid
 NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=16
 NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=16
-PartitionName=main Nodes=ALL Default=YES State=UP
+PartitionName=main Nodes=n1,n2 Default=YES State=UP
 PartitionName=closed Nodes=ALL State=DOWN
+NodeName=n3 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[3]} CPUs=1
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=cheap Nodes=n3 PriorityTier=1 GraceTime=600
+PartitionName=urgent Nodes=n3 PriorityTier=2
 """
 
 
@@ -90,7 +95,7 @@ def running_cluster():
             (folder / name).mkdir()
         (folder / "key").write_bytes(os.urandom(128))
         (folder / "key").chmod(0o600)
-        host, ports = socket.gethostname().split(".")[0], [free_port() for _ in range(3)]
+        host, ports = socket.gethostname().split(".")[0], [free_port() for _ in range(4)]
         (folder / "slurm.conf").write_text(_CONFIG.format(host=host, folder=folder, ports=ports))
         cluster, log, daemons = Cluster(folder), stack.enter_context((folder / "log").open("w")), []
 
@@ -101,7 +106,7 @@ def running_cluster():
 
         def is_up():
             assert all(daemon.poll() is None for daemon in daemons), (folder / "log").read_text()
-            return cluster.ask("sinfo", "-h", "-N", "-p", "main", "-o", "%t").split() == ["idle"] * len(NODES)
+            return cluster.ask("sinfo", "-h", "-N", "-p", "main,cheap", "-o", "%t").split() == ["idle"] * len(NODES)
 
         files = {"socket": "munge.sock", "key-file": "key", "pid-file": "munge.pid", "seed-file": "munge.seed"}
         start("munged", "--foreground", "--force", *(f"--{option}={folder / name}" for option, name in files.items()))

@@ -14,6 +14,7 @@ from neurocl.config.section import nest
 from neurocl.slurm.client import queue, queued_job
 from neurocl.slurm.options import Allocation
 from neurocl.slurm.script import write_script
+from neurocl.storage.status import read_status
 from neurocl.training.status import describe
 from tests.launching import ROOT, environment
 from tests.runs import assert_bitwise_equal, status
@@ -62,6 +63,9 @@ def slurm(small_store, tmp_path_factory):
             (folder / name).mkdir()
             (folder / name / "job.sbatch").write_text(write_script({"run.dir": name}, allocation, str(python)))
             queue(folder / name, folder / name / "job.sbatch")
+        preemptible = folder / "preemptible.yaml"
+        preemptible.write_text(yaml.safe_dump(nest(keys | {"train.zero": None, "train.steps": 300})))
+        assert submit(preemptible, "preempted", "--partition cheap") == 0
         with patch.context() as paced:
             paced.setenv("PYTHONPATH", f"{ROOT}:{HERE / 'paced'}")
             assert submit(recipe, "requeued", "--ranks-per-node 2") == 0
@@ -82,6 +86,14 @@ def ended(slurm, run):
         return over and job == job_of(run) and record
 
     return wait_until(is_over, lambda: logs(run))
+
+
+def test_preemption_pauses_a_run(slurm):
+    run = slurm.folder / "preempted"
+    wait_until(lambda: read_status(run).get("step"), lambda: logs(run))
+    slurm.cluster.ask("sbatch", "--partition=urgent", "--output=/dev/null", "--wrap=true")
+    wait_until(lambda: read_status(run)["state"] != "running", lambda: logs(run))
+    assert (status(run)["state"], status(run)["reason"]) == ("paused", "signal")
 
 
 def test_a_cancelled_job_saves_and_stays_out_of_the_queue(slurm):
@@ -135,3 +147,10 @@ def test_a_job_that_overruns_its_limit_is_requeued_too(slurm):
     record = ended(slurm, run)
     assert "DUE TO TIME LIMIT" in logs(run)
     assert (record["JobState"], record["Restarts"], status(run)["state"]) == ("COMPLETED", "1", "finished")
+
+
+def test_a_preempted_job_is_requeued_once_and_loses_no_step(slurm):
+    run = slurm.folder / "preempted"
+    record = ended(slurm, run)
+    assert (record["JobState"], record["Restarts"], status(run)["state"]) == ("COMPLETED", "1", "finished"), logs(run)
+    assert status(run)["first_step"] > 0

@@ -55,7 +55,15 @@ REFUSED = {
 def test_not_requeued(decide, case):
     changes, expected_code, why = REFUSED[case]
     code, printed, calls = decide(changes)
-    assert code == expected_code and why in printed and not calls
+    assert code == expected_code and why in printed and "requeue" not in calls and "sbatch" not in calls
+
+
+@pytest.mark.parametrize(("hangs", "requeued"), [(2, True), (3, False)])
+def test_requeues_after_a_hang_are_bounded(decide, tmp_path, hangs, requeued):
+    for name in ("step-1-1", "step-1-2", *(f"step-2-{count}" for count in range(hangs))):
+        (tmp_path / f"hang-{name}.txt").touch()
+    hung = {"state": "failed", "stalled": True, "checkpoint": "step-2", "step": 10}
+    assert ("scontrol requeue" in decide(hung)[2]) == requeued
 
 
 def test_the_bound(decide):

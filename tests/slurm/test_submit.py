@@ -124,6 +124,7 @@ def test_the_job_gets_the_keys_as_they_were_typed(keys, command, tmp_path, ranks
     words = [f"run.dir={run}", f"data.stage_to={stage_to}", "task.probe=007\nEND-OF-RECIPE\n", "budget.time=23:30:00"]
     typed = read_arguments(["recipe.yaml", *words, "optim.decay_at_epochs=[1, 2]"])
     record = "import json, os, sys; print(json.dumps([sys.argv, dict(os.environ)]))"
+    command("srun", 'shift; exec "$@"')
     command("python", f'exec "{sys.executable}" -c "{record}" "$@"')
     script = write_script(typed, Allocation(60, 1, 0, ranks), python=str(tmp_path / "python"))
     (tmp_path / "recipe.yaml").unlink()

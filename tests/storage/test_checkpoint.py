@@ -31,7 +31,7 @@ def test_other_tools_can_read_and_check_it(write):
     digests = {
         name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in FILES if "manifest" not in name
     }
-    assert manifest == {"format_version": 1, "files": digests}
+    assert manifest == {"format_version": 2, "files": digests}
     torch.testing.assert_close(load_file(folder / FILES[3]) | load_file(folder / FILES[4]), WEIGHTS, rtol=0, atol=0)
     assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
 
@@ -58,7 +58,7 @@ def test_damage_is_found(write, name, damage):
 
 def test_a_newer_format_is_not_taken_for_damage(write):
     checkpoint = write()
-    (checkpoint.path / "manifest.json").write_text('{"format_version": 2}')
+    (checkpoint.path / "manifest.json").write_text('{"format_version": 3}')
     with pytest.raises(NeuroclError, match="Upgrade neurocl"):
         checkpoint.verify()
 

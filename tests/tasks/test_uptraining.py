@@ -122,5 +122,8 @@ def test_weights_that_do_not_fit_are_never_loaded_in_part(first_runs, keys, tmp_
     weights = {name: tensor.clone() for name, tensor in load_file(model / "model.safetensors").items()}
     change(weights)
     save_file(weights, model / "model.safetensors")
+    card = json.loads((model / "config.json").read_text())
+    del card["files"], card["checksum"]
+    (model / "config.json").write_text(json.dumps(card))
     with pytest.raises(NeuroclError, match=message):
         train(keys(model, {}))

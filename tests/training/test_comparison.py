@@ -33,11 +33,9 @@ def test_compare_shows_the_keys_that_differ_and_the_last_and_best_scores(runs, t
     assert "lr0.001" in (tmp_path / "figures/val_mae.svg").read_text()
 
 
-def test_compare_refuses_what_is_no_run_and_a_foreign_folder(runs, tmp_path):
+def test_compare_refuses_what_is_no_run(runs, tmp_path):
     with pytest.raises(neurocl.NeuroclError, match="is not a run"):
         neurocl.compare([runs[0], tmp_path])
-    with pytest.raises(neurocl.NeuroclError, match="holds other files"):
-        neurocl.compare(runs, runs[0])
 
 
 def test_status_shows_the_latest_and_best_metrics_of_several_runs(runs, capsys):

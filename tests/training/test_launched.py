@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
@@ -14,14 +13,12 @@ from neurocl.storage.checkpoint import list_checkpoints
 from neurocl.storage.claim import owner_of
 from neurocl.storage.status import read_status
 from neurocl.training.status import describe
-from tests.launching import ROOT, environment, launcher
-from tests.runs import small_run
+from tests.launching import ROOT, environment
+from tests.training.launched import training
 from tests.waiting import PATIENCE, wait_until
 
 pytestmark = pytest.mark.slow
 
-# Runs that only the interruption can end.
-ENDLESS = {"train.steps": 10**9, "eval.every_steps": 10**9}
 RAISES = """
 import os, sys
 from neurocl.cli import main
@@ -32,29 +29,6 @@ if os.environ["RANK"] == "1":
     Contrastive.load = lambda task, step, slots: load(task, step, slots) if step < 2 else 1 / 0
 main(sys.argv[1:])
 """
-
-
-@contextmanager
-def training(store, folder, program=("-m", "neurocl")):
-    """Gives the launcher and its ranks by number, once they have taken a step."""
-    (folder / "empty.yaml").write_text("run: {seed: 0}")
-    keys = [f"{key}={value}" for key, value in small_run(store, folder, ENDLESS).items()]
-    with (folder / "output").open("w") as output:
-        command = [*launcher(), *program, "train", folder / "empty.yaml", *keys]
-        # The ranks must end by themselves, not at the launcher's hands.
-        variables = environment(TORCH_ELASTIC_SHUTDOWN_TIMEOUT=str(2 * PATIENCE))
-        process = psutil.Popen(command, env=variables, stdout=output, stderr=output)
-    ranks = []
-    try:
-        wait_until(lambda: read_status(folder).get("step") or process.poll() is not None)
-        assert read_status(folder).get("step"), (folder / "output").read_text()
-        with suppress(psutil.NoSuchProcess):
-            ranks = sorted(process.children(), key=lambda child: child.environ().get("RANK", "other"))
-        yield process, ranks
-    finally:
-        for started in (process, *ranks):
-            with suppress(psutil.NoSuchProcess):
-                started.kill()
 
 
 def test_a_rank_that_raises_ends_the_job(small_store, tmp_path):
@@ -96,8 +70,9 @@ def test_the_budget_counts_from_the_start_of_the_launcher():
     assert float(process.communicate(os.linesep.encode())[0]) == pytest.approx(process.create_time(), abs=0.02)
 
 
-def test_short_soak(small_store):
-    command = [sys.executable, ROOT / "scripts" / "soak.py", "--kills", "6", f"data.store={small_store}"]
+def test_short_soak():
+    cases = [f"--only={name}" for name in ("contrastive-alone", "contrastive-ddp", "export")]
+    command = [sys.executable, ROOT / "scripts" / "soak.py", "--kills", "9", *cases]
     soak = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=PATIENCE)
     assert soak.returncode == 0, soak.stdout + soak.stderr
-    assert "6 kills" in soak.stdout and soak.stdout.count("identical") == 3
+    assert "9 kills" in soak.stdout and soak.stdout.count("identical") == 3

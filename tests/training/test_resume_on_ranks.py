@@ -2,12 +2,14 @@
 
 import math
 import signal
+import time
 import weakref
 from contextlib import ExitStack
 
 import pytest
 import torch
 
+from neurocl.distributed.ranks import gather_lists, rank
 from neurocl.engine import state
 from neurocl.engine.hook import Request
 from neurocl.errors import NeuroclError
@@ -46,6 +48,24 @@ def _whole_and_broken(store, folder, ranks):
         train(broken)
 
 
+def _paused_in_an_endless_validation(store, folder):
+    """Only rank 1 is told. Rank 0 has long been waiting for it, in the gather."""
+    keys = _keys(store, folder, "validating", "zero3")
+    train(keys, [PauseAt(3)])
+    with catching_signals(), ExitStack() as stack:
+        loop = build_loop(keys, stack)
+
+        def endless(*_):
+            if rank() == 1:
+                signal_self(signal.SIGTERM)()
+                time.sleep(1e6)
+            return gather_lists([])
+
+        loop.task.evaluate = endless
+        assert loop.run() is Request.SIGNAL
+    train(keys)
+
+
 def _bytes_held_while_saving(keys):
     """The most optimizer state that this rank has whole at once, and all of it."""
     alive, peaks, sizes = weakref.WeakValueDictionary(), [], []
@@ -81,6 +101,7 @@ def _within_a_budget(keys):
 
 def on_two_ranks(store, folder):
     _whole_and_broken(store, folder, 2)
+    _paused_in_an_endless_validation(store, folder)
     held = _bytes_held_while_saving(_keys(store, folder, "moved", "zero2"))
     with pytest.raises(NeuroclError) as refusal, quota() as fill:
         train(_keys(store, folder, "full", "zero3", {"checkpoint.every_steps": 1}), [After(2, fill, only_rank=0)])
@@ -112,6 +133,11 @@ def test_a_signal_to_one_rank_pauses_all_and_the_resume_is_bitwise(launched, ran
     broken, whole = (launched[0] / f"{name}-{backend}-{ranks}" for name in ("broken", "whole"))
     assert status(broken)["first_step"] == 4
     assert_bitwise_equal(broken, whole)
+
+
+def test_a_validation_that_a_pause_broke_off_is_made_up_for(launched):
+    assert status(launched[0] / "validating")["first_step"] == 4
+    assert_same_history(launched[0] / "validating", launched[0] / "alone", rel=1e-3)
 
 
 def test_one_process_then_zero2_then_zero3_then_ddp(launched, small_store):

@@ -1,6 +1,5 @@
 """A BIDS dataset, raw or derived."""
 
-import json
 import logging
 import re
 from collections import defaultdict
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from neurocl.config.text import decode_text
+from neurocl.config.text import read_json
 from neurocl.data.cohort import Cohort, scan_table
 from neurocl.data.images.volumes import stem
 from neurocl.data.layouts.listing import Listing
@@ -90,8 +89,7 @@ def _sidecar_reader(root: Path, listing: Listing) -> Callable[[_File], dict[str,
     @lru_cache(64)
     def scanner_fields(name: str) -> dict[str, str]:
         try:
-            with open(f"{root}/{name}", "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs as much as the read)
-                content: dict[str, Any] = dict(json.loads(decode_text(file.read(), root)))
+            content: dict[str, Any] = dict(read_json(root / name))
         except (OSError, ValueError, TypeError, NeuroclError):
             log.warning("The sidecar %s is not readable JSON and is ignored.", root / name)
             return {}

@@ -1,6 +1,5 @@
 """The layouts of the Medical Segmentation Decathlon and of nnU-Net."""
 
-import json
 import logging
 import re
 from collections import defaultdict
@@ -8,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from neurocl.config.text import decode_text
+from neurocl.config.text import read_json
 from neurocl.data.cohort import Cohort, scan_table
 from neurocl.data.images.reader import UnusableScan
 from neurocl.data.images.volumes import read_header, stem
@@ -39,7 +38,7 @@ def _description(path: Path) -> tuple[list[str], dict[int, str]]:
     if not path.is_file():
         return [], {}
     try:
-        content = json.loads(decode_text(path.read_bytes(), path))
+        content = read_json(path)
         channels = content.get("channel_names") or content.get("modality") or {}
         names = [re.sub(r"\W+", "_", str(channels[key]).lower()) for key in sorted(channels, key=int)]
         labels = {}

@@ -56,7 +56,7 @@ def _compile(pattern: str) -> re.Pattern[str]:
         expression += EXTENSION.pattern
     try:
         compiled = re.compile(expression)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise NeuroclError(f"--pattern {pattern} cannot be read: {error}.") from None
     if "subject" not in compiled.groupindex or any(map(is_file_column, compiled.groupindex)):
         raise NeuroclError(f"--pattern {pattern} needs a {{subject}} field, and none named path, mask or segmentation.")

@@ -2,19 +2,22 @@
 
 import hashlib
 import logging
+import os
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 from typing import TypeVar
 
+import pandas as pd
 from rich.filesize import decimal
 from threadpoolctl import threadpool_limits
 
-from neurocl.data.cohort import Cohort
+from neurocl.data.cohort import Cohort, scan_table
 from neurocl.data.images.reader import UnusableScan
 from neurocl.data.images.volumes import read_header, reader_for
 from neurocl.data.prepare.conversion import Converted, ScanFiles, convert
@@ -22,7 +25,7 @@ from neurocl.data.prepare.planning import Plan, estimated_bytes
 from neurocl.data.preprocessing import Preprocessing
 from neurocl.data.store.index import Index, Place, checksum
 from neurocl.data.store.shards import Shards
-from neurocl.errors import NeuroclError, counted
+from neurocl.errors import NeuroclError, counted, some
 from neurocl.system.cores import allowed_cores
 from neurocl.system.progress import track
 
@@ -31,6 +34,7 @@ log = logging.getLogger(__name__)
 # Raise it when `convert` gives other voxels, so that a store is never part old and part new.
 CONVERSION_VERSION = 1
 MAX_DEFAULT_WORKERS = 16
+_MOST_SAMPLED_BYTES = 1 << 29
 
 T = TypeVar("T")
 
@@ -69,6 +73,38 @@ def _file_hash(scan: ScanFiles) -> str:
     return checksum("".join(digests).encode())
 
 
+def _hash_if_readable(scan: ScanFiles) -> str:
+    with suppress(OSError, ValueError, UnusableScan):
+        if all(path.is_file() and path.stat().st_size < _MOST_SAMPLED_BYTES for path in _on_disk(scan)):
+            return _file_hash(scan)
+    return ""
+
+
+def _is_reachable(scan: ScanFiles) -> bool:
+    try:
+        return all(os.access(path, os.R_OK) and path.stat().st_size for path in _on_disk(scan))
+    except (OSError, ValueError, UnusableScan):
+        return False
+
+
+def _keep_unreachable(
+    plan: Plan, earlier: Index, whole: set[Place], places: list[Place | None], stamps: list[str]
+) -> None:
+    """Give the listed scans whose files are away the places and stamps that they had."""
+    files, kept = plan.files(), []
+    before = Plan(Cohort(scan_table(pd.DataFrame(earlier.scans, dtype=object)), ""), plan.settings).files()
+    stored = dict(zip(before, zip(earlier.places, earlier.stamp, strict=True), strict=True))
+    for row, scan in enumerate(files):
+        if places[row] is None and scan in stored and stored[scan][0] in whole and not _is_reachable(scan):
+            places[row], stamps[row] = stored[scan]
+            kept.append(scan.images[0])
+    if kept:
+        log.warning(
+            "The sources of %s cannot be reached, so they are kept as stored: %s. To drop one, stop listing it.",
+            *(counted(len(kept), "scan"), some(kept, 3)),
+        )
+
+
 def _in_parallel(work: Callable[[int], T], rows: list[int], workers: int) -> Iterator[T]:
     """Threads, since zlib, NumPy and SciPy release the interpreter's lock. Few results wait, so memory stays flat."""
     pool = ThreadPoolExecutor(workers)
@@ -85,21 +121,27 @@ def _in_parallel(work: Callable[[int], T], rows: list[int], workers: int) -> Ite
         pool.shutdown(cancel_futures=True)
 
 
-def decode(plan: Plan, out: Path, earlier: Index | None = None, workers: int | None = None) -> Decoded:
+def decode(
+    plan: Plan, out: Path, earlier: Index | None = None, workers: int | None = None, check_all: bool = False
+) -> Decoded:
     settings, files, shards = plan.settings, plan.files(), Shards(out, earlier)
     recipe = checksum(f"{CONVERSION_VERSION}{settings.model_dump_json()}".encode())
     by_stamp, by_hash = {}, {}
-    for place, record in shards.survivors(recipe):
+    for place, record in shards.survivors(recipe, check_all):
         by_stamp[record["stamp"]] = by_hash[record["files"]] = place
     whole = set(by_stamp.values())
     if earlier:
         by_stamp |= {stamp: place for stamp, place in zip(earlier.stamp, earlier.places, strict=True) if place in whole}
     stamps = [_stamp(scan) for scan in files]
     places = [by_stamp.get(stamp) if stamp else None for stamp in stamps]
+    if earlier:
+        _keep_unreachable(plan, earlier, whole, places, stamps)
     pending = [row for row, place in enumerate(places) if place is None]
     if pending:
-        # Stored scans that nothing has claimed have probably just moved.
-        new = pending[len(whole - set(places)) :]
+        # A file with the bytes of a stored scan has only moved. A sample says how many have.
+        sample = pending[:: 1 + len(pending) // 64] if whole else []
+        moved = sum(_hash_if_readable(files[row]) in by_hash for row in sample) * len(pending) // max(len(sample), 1)
+        new = [row for row in pending[moved:] if stamps[row]]
         needed, free = estimated_bytes([files[row] for row in new], settings), shutil.disk_usage(out).free
         scans = counted(len(pending), "scan")
         log.info("Reading %s; about %s will be written (%s free).", scans, decimal(needed), decimal(free))

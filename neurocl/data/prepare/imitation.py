@@ -1,11 +1,11 @@
 """Preparing scans as those of a model, or of another store, were."""
 
-import json
 import logging
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from neurocl.config.text import read_json
 from neurocl.data.cohort import Cohort
 from neurocl.data.preprocessing import Preprocessing, default_normalisation, modality_of, window_of
 from neurocl.data.store.index import is_store, read_index
@@ -21,7 +21,7 @@ def read_preprocessing(path: Path) -> Preprocessing:
         return read_index(path).preprocessing
     for file in (path / "config.json", path / "state.json", *(c.path / "state.json" for c in list_checkpoints(path))):
         with suppress(OSError, ValueError, KeyError, AttributeError):
-            content = json.loads(file.read_bytes())
+            content = read_json(file)
             return Preprocessing.model_validate(content.get("card", content)["preprocessing"])
     raise NeuroclError(f"--like {path} is not a store, an export, a checkpoint or a run with a readable checkpoint.")
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +12,25 @@ from rich.filesize import decimal
 from neurocl.data.layouts.discovery import list_scans
 from neurocl.data.options import Options, checked
 from neurocl.data.prepare import audit
-from neurocl.data.prepare.decoding import decode
+from neurocl.data.prepare.decoding import Decoded, decode
 from neurocl.data.prepare.imitation import read_preprocessing
+from neurocl.data.prepare.keeping import refuse_great_loss
 from neurocl.data.prepare.labelling import add_labels
 from neurocl.data.prepare.partition import requested_splits, settle_splits
 from neurocl.data.prepare.planning import Plan, estimated_bytes, plan_work
 from neurocl.data.prepare.publishing import publish
 from neurocl.data.prepare.report import write_report
-from neurocl.data.store import Store
-from neurocl.data.store.index import INDEX, SHARDS, Index, NewerFormat, read_index
+from neurocl.data.store import Store, is_store
+from neurocl.data.store.index import INDEX, Index, NewerFormat, read_index
 from neurocl.data.tables.columns import label_columns
 from neurocl.errors import NeuroclError, some
+from neurocl.storage.atomic import remove_partial_files
 from neurocl.storage.claim import claim
+from neurocl.storage.ownership import Guard
 
 log = logging.getLogger(__name__)
+
+_STORE_FILES = (INDEX, "scans.tsv", "excluded.tsv", "report.html")
 
 Sources = Sequence[Path | str] | Path | str
 
@@ -35,12 +41,18 @@ def prepare(sources: Sources, out: Path | str, **options: Any) -> Store:
     The keywords are the fields of `Options`: `spacing`, `shape`, `like`, `labels`, `masks`, `strict` and so on.
     """
     out, chosen = Path(out).expanduser(), _read_options(options)
-    _check_destination(out)
+    inputs = [*map(Path, [sources] if isinstance(sources, Path | str) else sources), *chosen.labels, chosen.aliases]
+    # A store's own table is a manifest, from which it may be updated.
+    Guard("prepare", out, inputs=() if is_store(out) else inputs).check(_STORE_FILES)
     plan = _plan(sources, chosen)
     out.mkdir(parents=True, exist_ok=True)
     with claim(out):
+        remove_partial_files(out)
         earlier = _earlier_index(out, plan)
-        decoded = decode(plan, out, earlier, chosen.workers)
+        decoded = _in_stored_order(decode(plan, out, earlier, chosen.workers, chosen.verify), earlier)
+        if (out / INDEX).exists() and not chosen.overwrite:
+            stored = dict(zip(earlier.digest, earlier.scans["path"], strict=True)) if earlier else None
+            refuse_great_loss(stored or dict.fromkeys(decoded.shards.digests(), ""), decoded, out)
         audit.check(decoded, earlier, chosen.strict, out / "excluded.tsv")
         splits = settle_splits(decoded, chosen, earlier)
         store = publish(out, decoded, decoded.cohort.scans["subject"].map(splits["subjects"]), splits)
@@ -76,13 +88,21 @@ def _plan(sources: Sources, options: Options) -> Plan:
     return plan
 
 
-def _check_destination(out: Path) -> None:
-    if out.exists() and not out.is_dir():
-        raise NeuroclError(f"--out {out} is a file. Name a folder for the store.")
-    taken = [name for name in (INDEX, "scans.tsv", "excluded.tsv", "report.html") if (out / name).exists()]
-    indexed = INDEX in taken and (out / INDEX).read_bytes().startswith(b'{"format_version"')
-    if taken and not indexed and not (out / SHARDS).is_dir():
-        raise NeuroclError(f"{out} is not a store, and its {taken[0]} would be overwritten. Choose another --out.")
+def _in_stored_order(decoded: Decoded, earlier: Index | None) -> Decoded:
+    """The same scans keep their rows, however they are listed now, since a run's batches follow from the rows."""
+    scans = decoded.cohort.scans
+    now = list(zip(decoded.digests, scans["subject"], scans["session"], strict=True))
+    before = (
+        list(zip(earlier.digest, earlier.scans["subject"], earlier.scans["session"], strict=True)) if earlier else []
+    )
+    if now == before or sorted(now) != sorted(before):
+        return decoded
+    place = {key: row for row, key in enumerate(before)}
+    rows = sorted(range(len(now)), key=lambda row: place[now[row]])
+    lists: dict[str, Any] = {
+        name: [getattr(decoded, name)[row] for row in rows] for name in ("places", "stamps", "digests")
+    }
+    return replace(decoded, cohort=replace(decoded.cohort, scans=scans.iloc[rows].reset_index(drop=True)), **lists)
 
 
 def _earlier_index(out: Path, plan: Plan) -> Index | None:

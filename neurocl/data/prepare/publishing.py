@@ -1,12 +1,11 @@
 """Making the shards' scans visible: one atomic write of the index."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 
 from neurocl.data.prepare.decoding import Decoded
 from neurocl.data.store import Store
-from neurocl.data.store.index import FrozenSplits, Index, checksum
+from neurocl.data.store.index import FrozenSplits, Index, checksum, fingerprint
 from neurocl.data.tables.files import write_table
 
 
@@ -14,15 +13,12 @@ def publish(out: Path, decoded: Decoded, splits: Iterable[str], frozen: FrozenSp
     """`splits` has each scan's, and `frozen` is what the next `prepare` must keep."""
     shards, places = decoded.shards, decoded.shards.compacted(decoded.places)
     scans = decoded.cohort.assign(split=splits).scans
-    contents, label_values = [], {0}
-    for record in map(shards.record, places):
-        contents.append(f"{record['checksum']}{record['shape']}")
-        label_values.update(record.get("label_values", ()))
-    identity = [list(scans[column]) for column in ("subject", "session", "split")]
+    records = [*map(shards.record, places)]
+    label_values = {0}.union(*(record.get("label_values", ()) for record in records))
     write_table(scans, out / "scans.tsv")
     index = Index(
         preprocessing=decoded.settings,
-        fingerprint=checksum(json.dumps([decoded.settings.spacing, contents, identity]).encode()),
+        fingerprint=fingerprint(decoded.settings.spacing, records, scans),
         label_values=sorted(label_values),
         label_names={str(value): name for value, name in decoded.cohort.label_names.items()},
         shards=shards.sealed(places),

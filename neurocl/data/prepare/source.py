@@ -1,7 +1,6 @@
 """The input of a trained model: a store that fits it, or raw scans prepared as its own were."""
 
 import logging
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +17,7 @@ from neurocl.data.preprocessing import Preprocessing
 from neurocl.data.store import Store, is_store
 from neurocl.data.store.index import FrozenSplits
 from neurocl.errors import NeuroclError
+from neurocl.storage.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +54,8 @@ def open_source(source: Path | str, preprocessing: Preprocessing, masks: Path | 
         yield store
         return
     plan = _plan(source, preprocessing, masks)
-    with tempfile.TemporaryDirectory(prefix="neurocl-", ignore_cleanup_errors=True) as folder:
-        decoded = decode(plan, Path(folder))
+    with scratch_folder() as folder:
+        decoded = decode(plan, folder)
         cohort = decoded.cohort
         if cohort.scans.empty:
             columns = ", ".join(f"path_{channel}" for channel in preprocessing.channels)
@@ -65,4 +65,4 @@ def open_source(source: Path | str, preprocessing: Preprocessing, masks: Path | 
             log.warning("%s is left out: %s", path, reason)
         audit.warn_of_doubts(decoded)
         splits = [split if split in ("train", "val") else "test" for split in cohort.scans["split"]]
-        yield publish(Path(folder), decoded, splits, FrozenSplits(subjects={}, drawn_by=[]))
+        yield publish(folder, decoded, splits, FrozenSplits(subjects={}, drawn_by=[]))

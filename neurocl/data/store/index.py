@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import logging
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypedDict
@@ -9,9 +11,13 @@ from typing import Any, TypedDict
 from neurocl.data.preprocessing import Preprocessing
 from neurocl.errors import NeuroclError
 from neurocl.storage.atomic import write_text
+from neurocl.storage.checksums import is_intact, sealed
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 INDEX, SHARDS = "store.json", "shards"
+REMEDY = "Run the same `neurocl prepare` again, with --verify, to mend it."
 
 Place = tuple[str, int]  # a shard's name and a line of its log
 
@@ -49,19 +55,26 @@ class Index:
 
     def write(self, folder: Path) -> None:
         keys = {"format_version": FORMAT_VERSION, **vars(self), "preprocessing": self.preprocessing.model_dump()}
-        write_text(folder / INDEX, json.dumps(keys))
+        write_text(folder / INDEX, json.dumps(sealed(keys)))
 
 
-def checksum(content: bytes) -> str:
+def checksum(content: bytes | memoryview) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
+
+
+def fingerprint(spacing: float, records: Iterable[Mapping[str, Any]], scans: Any) -> str:
+    """Of the rows' stored arrays, order, subjects, sessions and splits."""
+    contents = [f"{record['checksum']}{record['shape']}" for record in records]
+    identity = [list(scans[column]) for column in ("subject", "session", "split")]
+    return checksum(json.dumps([spacing, contents, identity]).encode())
 
 
 def is_store(path: Path) -> bool:
     return (path / INDEX).is_file() or any((path / SHARDS).glob("*.voxels"))
 
 
-def damaged(path: Path, what: str) -> NeuroclError:
-    return NeuroclError(f"The store {path} is damaged: {what}. Run the same `neurocl prepare` again to mend it.")
+def damaged(path: Path, what: str, remedy: str = REMEDY) -> NeuroclError:
+    return NeuroclError(f"The store {path} is damaged: {what}. {remedy}")
 
 
 class NewerFormat(NeuroclError):
@@ -77,6 +90,8 @@ def read_index(path: Path) -> Index:
         keys = json.loads((path / INDEX).read_bytes())
         if (version := keys["format_version"]) > FORMAT_VERSION:
             raise NewerFormat(f"{path} has store format {version}. Upgrade neurocl to read it.")
+        if not is_intact(keys):
+            log.warning("%s was changed or damaged after it was written. %s", path / INDEX, REMEDY)
         keys["preprocessing"] = Preprocessing.model_validate(keys["preprocessing"])
         return Index(*(keys[field.name] for field in fields(Index)))
     except (ValueError, KeyError, TypeError):

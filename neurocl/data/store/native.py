@@ -15,8 +15,8 @@ from neurocl.data.images.resampling import Grid, resample, resample_labels
 from neurocl.data.images.volumes import stem
 from neurocl.data.store.reader import Store
 from neurocl.data.tables.columns import is_file_column
-from neurocl.errors import NeuroclError
 from neurocl.storage.atomic import write_bytes
+from neurocl.storage.outputs import reserve
 
 
 @lru_cache(maxsize=1)
@@ -32,18 +32,16 @@ def case_names(store: Store) -> list[str]:
     return [name if counts[name.casefold()] == 1 else f"{name}_row{row}" for row, name in enumerate(names)]
 
 
-@lru_cache(maxsize=1)
-def _source_files(store: Store) -> set[Path]:
-    columns = filter(is_file_column, store.scans.columns)
-    return {Path(path).resolve() for column in columns for path in store.scans[column] if path}
-
-
 def mask_path(store: Store, row: int, out_dir: Path) -> Path:
     extension = ".nii" if store.scans["path"].iloc[row].endswith(".nii") else ".nii.gz"
-    path = Path(out_dir) / f"{case_names(store)[row]}{extension}"
-    if path.resolve() in _source_files(store):
-        raise NeuroclError(f"A mask would overwrite the input {path}. Choose another folder for --out.")
-    return path
+    return Path(out_dir) / f"{case_names(store)[row]}{extension}"
+
+
+def reserve_masks(store: Store, out_dir: Path) -> list[Path]:
+    """Each row's `mask_path`, once it is certain that none replaces a source file or another's work."""
+    paths, columns = [mask_path(store, row, out_dir) for row in range(len(store))], store.scans.columns
+    reserve(paths, [Path(path) for column in filter(is_file_column, columns) for path in store.scans[column] if path])
+    return paths
 
 
 def native_labels(store: Store, row: int, probabilities: np.ndarray, values: Sequence[int]) -> np.ndarray:
@@ -64,6 +62,7 @@ def write_nifti(path: Path, array: np.ndarray, affine: np.ndarray) -> None:
     image.set_qform(affine, "scanner")
     image.set_sform(affine, "scanner")
     image.header.set_xyzt_units("mm")
+    image.header["descrip"] = "Written by neurocl"
     path.parent.mkdir(parents=True, exist_ok=True)
     content = image.to_bytes()
     write_bytes(path, gzip.compress(content, 3, mtime=0) if path.suffix == ".gz" else content)

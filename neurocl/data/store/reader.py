@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,15 +11,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from neurocl.data.store.index import SHARDS, checksum, damaged, read_index
+from neurocl.data.store.index import REMEDY, SHARDS, checksum, damaged, fingerprint, read_index
 from neurocl.data.tables import columns
 from neurocl.data.tables.columns import SPLITS
 from neurocl.errors import NeuroclError, nearest_choice
+from neurocl.system.pulse import PULSE
 
 if TYPE_CHECKING:
     import torch
 
 log = logging.getLogger(__name__)
+
+# The share of the time that may go into checking scans that have been checked before.
+_RECHECKING = 0.005
 
 
 class Store:
@@ -29,6 +34,8 @@ class Store:
         index = read_index(self.path)
         self.preprocessing, self.fingerprint = index.preprocessing, index.fingerprint
         self.scans, self._places = pd.DataFrame(index.scans, dtype=object), index.places
+        self._digests, self.remedy = index.digest, REMEDY
+        self._checked, self._next_recheck = set[tuple[str, int]](), 0.0
         self.label_values = index.label_values
         self.label_names = {int(value): name for value, name in index.label_names.items()}
         self._maps: dict[str, np.ndarray] = {}
@@ -73,7 +80,21 @@ class Store:
         shard, line = self._places[row]
         return json.loads(self._records[shard][line])
 
+    def _check(self, row: int) -> None:
+        """Each scan when it is first read, and again whenever there is time to spare."""
+        place, began = self._places[row], time.monotonic()
+        if place in self._checked and began < self._next_recheck:
+            return
+        record = self.record(row)
+        if checksum(self._maps[place[0]][record["offset"] :][: record["bytes"]].data) != record["checksum"]:
+            what = f"the voxels of {self.scans['path'].iloc[row]} in {place[0]}.voxels do not match their checksum"
+            raise damaged(self.path, what, self.remedy)
+        self._checked.add(place)
+        self._next_recheck = began + (time.monotonic() - began) / _RECHECKING
+
     def _view(self, row: int, offset: int, shape: list[int], dtype: str) -> np.ndarray:
+        self._check(row)
+        PULSE.beat()
         return np.ndarray(shape, dtype, self._maps[self._places[row][0]], offset)
 
     def voxels(self, row: int) -> np.ndarray:
@@ -119,6 +140,23 @@ class Store:
         for split in set(splits) - set(SPLITS):
             raise NeuroclError(f"There is no split {split}. {nearest_choice(split, SPLITS)}")
         return np.flatnonzero(self.scans["split"].isin(splits or SPLITS))
+
+    def order(self) -> list[str]:
+        """A short name for each row, whatever its place and path."""
+        rows = zip(self._digests, self.scans["subject"], self.scans["session"], strict=True)
+        return [checksum(json.dumps(row).encode())[:10] for row in rows]
+
+    def in_order(self, order: list[str]) -> "Store":
+        """The rows as they lay in the store that gave this `order`. If that had other rows, the store as it is."""
+        own = self.order()
+        if own == order or sorted(own) != sorted(order):
+            return self
+        rows = np.argsort(own, kind="stable")[np.argsort(np.argsort(order, kind="stable"))]
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), scans=self.scans.iloc[rows].reset_index(drop=True))
+        other._places, other._digests = [self._places[row] for row in rows], [self._digests[row] for row in rows]
+        other.fingerprint = fingerprint(self.preprocessing.spacing, map(other.record, range(len(rows))), other.scans)
+        return other
 
     def with_splits(self, of_subject: Mapping[str, str]) -> "Store":
         """The same scans, divided in another way. Subjects that are not named belong to no split."""

@@ -4,6 +4,7 @@ Each `prepare` starts a shard of its own and changes no other, so readers and a 
 """
 
 import json
+import re
 import secrets
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from neurocl.data.store.index import SHARDS, Index, Place, SealedShard, checksum
-from neurocl.storage.atomic import sync
+from neurocl.storage.atomic import naming, sync
 
 SHARD_BYTES = 16 * 2**30
 MAX_SMALL_SHARDS = 8
@@ -35,12 +36,20 @@ class Shards:
     def record(self, place: Place) -> dict[str, Any]:
         return json.loads(self._logs[place[0]][place[1]])
 
+    def digests(self) -> set[str]:
+        """Of every scan in the logs that `survivors` has read."""
+        return {
+            found.decode()
+            for lines in self._logs.values()
+            for found in re.findall(rb'"digest":"(\w+)"', b"".join(lines))
+        }
+
     def _content(self, name: str, record: dict[str, Any]) -> bytes:
         with self._voxels(name).open("rb") as file:
             file.seek(record["offset"])
             return file.read(record["bytes"])
 
-    def survivors(self, recipe: str) -> Iterator[tuple[Place, dict[str, Any]]]:
+    def survivors(self, recipe: str, check_all: bool = False) -> Iterator[tuple[Place, dict[str, Any]]]:
         """The whole scans that earlier runs made by the same recipe. Shards touched since then are checked."""
         for path in sorted(self.folder.glob("*.voxels")):
             name, status = path.stem, path.stat()
@@ -49,7 +58,7 @@ class Shards:
             if published and published["records"] != checksum(lines):
                 continue
             state = status.st_mtime_ns, status.st_size
-            untouched = published and (published["modified"], published["bytes"]) == state
+            untouched = not check_all and published and (published["modified"], published["bytes"]) == state
             self._logs[name] = lines.split(b"\n")
             for line in range(len(self._logs[name]) - 1):
                 try:
@@ -68,9 +77,9 @@ class Shards:
             self._logs[self._current] = []
         name = self._current
         line = json.dumps(record | {"offset": self._size, "bytes": len(content)}, separators=(",", ":")).encode()
-        with self._voxels(name).open("ab") as file:
+        with naming(self._voxels(name)), self._voxels(name).open("ab") as file:
             self._size += file.write(content) + file.write(bytes(-len(content) % _ALIGNMENT))
-        with self._log(name).open("ab") as file:
+        with naming(self._log(name)), self._log(name).open("ab") as file:
             file.write(line + b"\n")
         self._logs[name].append(line)
         return name, len(self._logs[name]) - 1

@@ -22,8 +22,11 @@ log = logging.getLogger(__name__)
 
 MAX_TABLE_BYTES = 256 * 2**20
 MAX_CELLS = 20_000_000
+# Twice a spreadsheet's rows.
+MAX_ROWS = 2**21
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xlsm", ".xls", ".ods")
 
+_SAMPLE = 200_000
 _SEPARATORS = "\t;,|"
 _FORMULA = re.compile(r"'*\s*[=+\-@]")
 _INVISIBLE = str.maketrans({"\xa0": " ", "\u202f": " ", "\u200b": None, "\ufeff": None, "\u2212": "-"})
@@ -69,14 +72,17 @@ def read_columns(path: Path) -> dict[str, list[str]]:
     return {name: plain_values(cells, commas, f"{path}: column {name}") for name, cells in columns.items()}
 
 
-def write_table(frame: pd.DataFrame, path: Path) -> None:
-    """Write a TSV file atomically. Text that a spreadsheet would run gets a leading `'`, which `read_table` removes."""
+def table_text(frame: pd.DataFrame, sep: str = "\t", float_format: str | None = None) -> str:
+    """Text that a spreadsheet would run gets a leading `'`, which `read_table` removes."""
     safe = frame.rename(columns=_escaped)
     for name in safe.columns:
         if not pd.api.types.is_numeric_dtype(safe[name]):
             safe[name] = safe[name].astype(object).map(_escaped)
-    text = safe.to_csv(sep="\t", index=False, lineterminator="\n")
-    write_bytes(Path(path), text.encode(errors="backslashreplace"))
+    return safe.to_csv(sep=sep, float_format=float_format, index=False, lineterminator="\n")
+
+
+def write_table(frame: pd.DataFrame, path: Path, sep: str = "\t", float_format: str | None = None) -> None:
+    write_bytes(Path(path), table_text(frame, sep, float_format).encode(errors="backslashreplace"))
 
 
 def column_named(frame: pd.DataFrame, *names: str) -> str | None:
@@ -94,8 +100,8 @@ def _escaped(cell: object) -> object:
 
 def _too_large(path: Path) -> NeuroclError:
     return NeuroclError(
-        f"{path} is over the limit for a table ({MAX_TABLE_BYTES >> 20} MiB or {MAX_CELLS:,} cells). "
-        "Keep only the columns that you need."
+        f"{path} is over the limit for a table ({MAX_TABLE_BYTES >> 20} MiB, {MAX_ROWS:,} rows or "
+        f"{MAX_CELLS:,} cells). Keep only the rows and columns that you need."
     )
 
 
@@ -122,7 +128,7 @@ def _sheet_rows(raw: bytes, path: Path) -> list[Row]:
                 sheet.reset_dimensions()
                 rows, cells = [], 0
                 for line, row in enumerate(sheet.iter_rows(), 1):
-                    if (cells := cells + len(row)) > MAX_CELLS:
+                    if (cells := cells + len(row)) > MAX_CELLS or line > MAX_ROWS:
                         raise _too_large(path)
                     if any(texts := [_cell_text(cell.value, cell.number_format) for cell in row]):
                         rows.append((line, texts))
@@ -148,7 +154,7 @@ def _cell_text(value: object, number_format: str | None) -> str:
 
 
 def _separator(text: str) -> str:
-    sample = "\n".join(islice((line for line in text[:2_000_000].split("\n") if line.strip()), 60))
+    sample = "\n".join(islice((line for line in text[: 10 * _SAMPLE].split("\n") if line.strip()), 60))[:_SAMPLE]
     present = [separator for separator in _SEPARATORS if separator in sample] or [","]
     if len(present) == 1:
         return present[0]
@@ -159,6 +165,8 @@ def _separator(text: str) -> str:
 
 
 def _text_rows(raw: bytes, path: Path) -> tuple[list[Row], str]:
+    if max(raw.count(b"\n"), raw.count(b"\r")) > MAX_ROWS:
+        raise _too_large(path)
     text = decode_text(raw, path)
     if declared := re.match(r'"?sep=(.)"?.*\n', text, re.IGNORECASE):
         text, separator = text[declared.end() - 1 :], declared[1]

@@ -1,11 +1,11 @@
 """The DeepSpeed configuration of a run, checked against its recipe. Imports no DeepSpeed."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from neurocl.config.settings import Settings
 from neurocl.config.shipped import shipped
+from neurocl.config.text import read_json
 from neurocl.engine.backend.launch import launcher_options
 from neurocl.errors import NeuroclError, nearest_choice
 
@@ -27,7 +27,7 @@ def _read(name: str) -> dict[str, Any]:
     if path is None:
         raise NeuroclError(f"{name} is neither a DeepSpeed file nor a shipped one. {nearest_choice(name, named)}")
     try:
-        return dict(json.loads(path.read_bytes()))
+        return dict(read_json(path))
     except (ValueError, TypeError) as error:
         raise NeuroclError(f"{path} is not a DeepSpeed JSON file: {error}.") from None
 

@@ -165,6 +165,6 @@ def judge_encoder(
         **figures,
     }
     write_json(out / "results.json", results)
-    exhibits = Exhibits(store, sample, features[ENCODER], similarity, targets, predictions, saved.history)
+    exhibits = Exhibits(store, sample, features[ENCODER], similarity, targets, predictions, saved.history(5000))
     write_report(out / page, results, exhibits)
     return results

@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from neurocl.data.images.reader import Volume
 from neurocl.data.images.resampling import Grid, resample
 from neurocl.data.store import Store
-from neurocl.data.store.native import case_names, mask_path, write_nifti
+from neurocl.data.store.native import case_names, reserve_masks, write_nifti
 from neurocl.data.tables.files import write_table
 from neurocl.errors import counted
 from neurocl.models.inference import best_device
 from neurocl.reporting.pages import write_page
 from neurocl.reporting.slices import heat_picture
+from neurocl.storage.outputs import published
 from neurocl.system.progress import track
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ def saliency(network: nn.Module, scan: Tensor, keep_background: bool = False) ->
 def write_maps(network: nn.Module, store: Store, table: pd.DataFrame, out: Path, keep_background: bool) -> None:
     """`table` has each scan's prediction, and is written with the paths of its map and picture."""
     device, names = best_device(), case_names(store)
-    maps = [mask_path(store, row, out / "maps") for row in range(len(store))]
+    maps = reserve_masks(store, out / "maps")
     network, mean_map, mean_scan = network.requires_grad_(False).to(device), 0.0, 0.0
     for row in track(range(len(store)), "scan", len(store)):
         scan, grid = store[row], Grid(*store.source_grid(row))
@@ -75,7 +76,7 @@ def write_maps(network: nn.Module, store: Store, table: pd.DataFrame, out: Path,
     write_table(table.assign(map=[str(path.relative_to(out)) for path in maps]), out / "predictions.tsv")
     shown = table.assign(name=names).head(_SHOWN).to_dict("records")
     write_page(out / "report.html", Path(__file__).with_name("saliency.html.jinja"), count=len(store), shown=shown)
-    log.info("Wrote %s and the mean. See %s", counted(len(store), "saliency map"), out / "report.html")
+    log.info("Wrote %s and the mean. See %s", counted(len(store), "saliency map"), published(out / "report.html"))
 
 
 def _save_picture(path: Path, scan: np.ndarray, heat: np.ndarray) -> None:

@@ -24,7 +24,7 @@ from neurocl.models.segmentation.inference import Ensemble
 from neurocl.reporting.charts import data_address, save_charts
 from neurocl.reporting.pages import write_page
 from neurocl.reporting.terminal import show_table
-from neurocl.storage.atomic import write_json, write_text
+from neurocl.storage.atomic import write_json
 from neurocl.system.progress import track
 
 log = logging.getLogger(__name__)
@@ -144,7 +144,7 @@ def report_segmentation(saved: SavedModel, store: Store, out: Path, include_seen
         "labels": _by_label(cases),
         "surface_tolerance_mm": store.preprocessing.spacing,
     }
-    write_text(out / "cases.csv", cases.to_csv(index=False, float_format="%.6g"))
+    write_table(cases, out / "cases.csv", sep=",", float_format="%.6g")
     write_table(cases, out / "cases.tsv")
     write_json(out / "results.json", results)
     _write_page(out, cases, results, lines)

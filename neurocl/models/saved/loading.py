@@ -1,9 +1,9 @@
 """Trained models on disk: an export, a run or one of its checkpoints."""
 
-import json
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,18 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from neurocl.config.text import read_json
 from neurocl.data.preprocessing import Preprocessing
 from neurocl.errors import NeuroclError
 from neurocl.models.encoders.base import Encoder
 from neurocl.models.encoders.settings import encoder_settings
 from neurocl.models.saved.card import ModelCard, NetworkCard
 from neurocl.registry import ENCODERS, TASKS, Registry
+from neurocl.storage import history
 from neurocl.storage.checkpoint import Checkpoint, DamagedCheckpoint, list_checkpoints
+from neurocl.storage.checksums import is_intact, mismatch
+from neurocl.storage.outputs import finish_moving
+from neurocl.storage.ownership import is_export
 
 log = logging.getLogger(__name__)
 
@@ -51,13 +56,16 @@ def require_trust(source: object, registry: Registry, name: str, trust: bool) ->
 
 @dataclass(frozen=True)
 class SavedModel:
-    """`history` has the lines of metrics.jsonl. Unless it is `trusted`, no foreign code is imported for it."""
+    """`read_log` gives its metrics.jsonl. Unless it is `trusted`, no foreign code is imported for it."""
 
     path: Path
     card: ModelCard
     read_weights: Callable[[], dict[str, Tensor]]
-    history: list[dict[str, Any]]
+    read_log: Callable[[], bytes]
     trusted: bool = False
+
+    def history(self, most: int | None = None) -> list[dict[str, Any]]:
+        return history.parsed(self.read_log(), most)
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -98,34 +106,71 @@ def _read_card(content: Mapping[str, Any], source: Path) -> ModelCard:
         raise NeuroclError(f"The model card of {source} is damaged at `{entry}`: {error.errors()[0]['msg']}.") from None
 
 
-def _read_lines(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
-
-
 def _from_checkpoint(checkpoint: Checkpoint) -> SavedModel:
     checkpoint.verify(skip="optimizer")
     card = _read_card({**checkpoint.state["card"], "step": checkpoint.state["progress"]["step"]}, checkpoint.path)
     # Read now: a run that is still going may remove this checkpoint.
-    weights = dict(checkpoint.tensors("weights"))
-    return SavedModel(checkpoint.path, card, lambda: weights, _read_lines(checkpoint.history))
+    weights, tail = dict(checkpoint.tensors("weights")), checkpoint.history.read_bytes()
+    log_file = checkpoint.path.absolute().parent.parent / history.LOG_FILE
+    return SavedModel(checkpoint.path, card, lambda: weights, lambda: history.up_to(tail, log_file))
+
+
+def read_export_card(folder: Path) -> dict[str, Any]:
+    try:
+        card = read_json(folder / "config.json")
+        is_newer = card["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError):
+        raise NeuroclError(f"{folder / 'config.json'} is damaged, or was not written by `neurocl export`.") from None
+    if is_newer:
+        raise NeuroclError(f"{folder} has export format {card['format_version']}. Upgrade neurocl to read it.")
+    return card
 
 
 def _from_export(folder: Path) -> SavedModel:
-    try:
-        card = json.loads((folder / "config.json").read_text())
-        version = card.pop("format_version")
-    except (ValueError, KeyError):
-        raise NeuroclError(f"{folder / 'config.json'} was not written by `neurocl export`.") from None
-    if version > FORMAT_VERSION:
-        raise NeuroclError(f"{folder} has export format {version}. Upgrade neurocl to read it.")
+    card, log_file = read_export_card(folder), folder / "history.jsonl"
+    if not is_intact(card):
+        log.warning("%s was changed after it was exported.", folder / "config.json")
+    checksums, file = card.get("files"), folder / "model.safetensors"
+    card = {name: entry for name, entry in card.items() if name not in ("format_version", "files", "checksum")}
 
+    @cache
     def read_weights() -> dict[str, Tensor]:
         try:
-            return load_file(folder / "model.safetensors")
+            problem = checksums and mismatch(file, checksums.get(file.name))
+            weights = {} if problem else load_file(file)
         except (SafetensorError, FileNotFoundError) as error:
-            raise NeuroclError(f"{folder / 'model.safetensors'} is damaged ({error}). Export it again.") from None
+            problem = f"cannot be read ({error})"
+        if not problem and not checksums and any(tensor.isnan().any() for tensor in weights.values()):
+            problem = "holds weights that are not numbers"
+        if problem:
+            raise NeuroclError(f"{file} is damaged: it {problem}. Export it again.")
+        return weights
 
-    return SavedModel(folder, _read_card(card, folder), read_weights, _read_lines(folder / "history.jsonl"))
+    return SavedModel(
+        folder, _read_card(card, folder), read_weights, lambda: log_file.read_bytes() if log_file.exists() else b""
+    )
+
+
+def _result_of(run: Path, newest: Checkpoint, checkpoints: list[Checkpoint]) -> SavedModel:
+    """Says so wherever these are not the weights that the run promised."""
+    saved, progress = _from_checkpoint(newest), newest.state["progress"]
+    if newest.step < progress["total_steps"] and not progress["stopped_early"]:
+        log.warning("%s has not finished: it is saved at step %d of %d.", run, newest.step, progress["total_steps"])
+    if saved.card.result != "best" or progress["best_step"] == newest.step:
+        return saved
+    if best := [found for found in checkpoints if found.step == progress["best_step"]]:
+        log.info("Using the best checkpoint, %s.", best[-1].path)
+        try:
+            return replace(_from_checkpoint(best[-1]), read_log=saved.read_log)
+        except DamagedCheckpoint as error:
+            raise NeuroclError(f"{error} It is the run's best. Restore it, or name {newest.path} instead.") from None
+    if progress["best_step"] is None:
+        log.info("No validation has chosen a best checkpoint. Using the newest, %s.", newest.path)
+    else:
+        log.warning(
+            "The best checkpoint, of step %d, is missing. Using %s instead.", progress["best_step"], newest.path
+        )
+    return saved
 
 
 def _at_epoch(checkpoints: list[Checkpoint], epoch: int, run: Path) -> Checkpoint:
@@ -147,22 +192,18 @@ def open_model(path: Path | str, epoch: int | None = None) -> SavedModel:
         raise NeuroclError(f"An epoch can be chosen only from a run with checkpoints, and {path} is none.")
     if epoch:
         return _from_checkpoint(_at_epoch(checkpoints, epoch, path))
-    if (path / "config.json").is_file():
+    finish_moving(path)
+    if (path / "config.json").is_file() and not checkpoints:
         return _from_export(path)
+    if is_export(path):
+        log.warning("%s holds both an export and a run. Using the run.", path)
     if (path / "state.json").is_file():
         return _from_checkpoint(Checkpoint(path))
     for checkpoint in reversed(checkpoints):
         try:
-            newest = _from_checkpoint(checkpoint)
+            return _result_of(path, checkpoint, checkpoints)
         except DamagedCheckpoint as error:
             log.warning("%s", error)
-            continue
-        best_step = checkpoint.state["progress"]["best_step"] if newest.card.result == "best" else None
-        best = [found for found in checkpoints if found.step == best_step != checkpoint.step]
-        if not best:
-            return newest
-        log.info("Using the best checkpoint, %s.", best[-1].path)
-        return replace(_from_checkpoint(best[-1]), history=newest.history)
     raise NeuroclError(f"{path} is neither an export nor a run with a whole checkpoint.")
 
 

@@ -68,6 +68,7 @@ class ContrastiveSettings(EncoderTaskSettings):
 class Contrastive(Contrasting):
     Settings: ClassVar[type[EncoderTaskSettings]] = ContrastiveSettings
     coupled = True
+    figures_logged = 3
 
     def __init__(self, settings: ContrastiveSettings, store: Store) -> None:
         super().__init__(settings, store)
@@ -99,6 +100,10 @@ class Contrastive(Contrasting):
         sampler = self.settings.sampler
         used = ("session", sampler.same_site and "site", sampler.time_column, self.settings.task.target)
         return [column for column in used if column]
+
+    def watched_columns(self) -> list[str]:
+        probe = self.settings.task.probe
+        return [probe] if probe and (self.settings.eval.metric or "").startswith("val_probe") else []
 
     def build_model(self) -> nn.Module:
         return ProjectionModel(self.build_encoder(), self.settings.task.projection_size)

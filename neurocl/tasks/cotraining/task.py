@@ -40,6 +40,7 @@ class CotrainingSettings(EncoderTaskSettings):
 
 class Cotraining(Supervised):
     Settings = CotrainingSettings
+    figures_logged = 2
 
     def __init__(self, settings: CotrainingSettings, store: Store) -> None:
         super().__init__(settings, store)

@@ -62,6 +62,7 @@ class Distillation(CropTask):
 
     Settings = DistillationSettings
     uses_labels = False
+    figures_logged, views_pictured = 3, 16
     training_only = ("student.",)
 
     def __init__(self, settings: DistillationSettings, store: Store) -> None:

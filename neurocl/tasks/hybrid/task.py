@@ -40,6 +40,7 @@ class HybridModel(Reconstructor):
 class Hybrid(Reconstructing, Contrastive):
     Settings = HybridSettings
     Model = HybridModel
+    figures_logged, views_pictured = 6, 12
 
     def load(self, step: int, slots: range) -> Batch:
         batch, visible = super().load(step, slots), self.masking.draw(self.random(step, slot) for slot in slots)

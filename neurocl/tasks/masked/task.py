@@ -23,6 +23,7 @@ class MaskedSettings(EncoderTaskSettings):
 class Masked(Reconstructing, CropTask):
     Settings = MaskedSettings
     uses_labels = False
+    figures_logged, views_pictured = 2, 12
 
     def __init__(self, settings: MaskedSettings, store: Store) -> None:
         super().__init__(settings, store)

@@ -10,12 +10,13 @@ from nibabel.affines import apply_affine
 
 from neurocl.data.prepare.source import open_source
 from neurocl.data.store import Store
-from neurocl.data.store.native import case_names, mask_path, write_mask
+from neurocl.data.store.native import case_names, reserve_masks, write_mask
 from neurocl.data.tables.files import write_table
 from neurocl.errors import NeuroclError
 from neurocl.evaluation.exposure import provenance
 from neurocl.models.inference import best_device
 from neurocl.models.saved.loading import SavedModel
+from neurocl.storage.outputs import published
 from neurocl.tasks.promptable.labels import PLANES
 from neurocl.tasks.promptable.model import load_slide_sam
 from neurocl.tasks.promptable.sliding import Prompt, grey_range, slide
@@ -74,8 +75,7 @@ def predict_mask(
     with open_source(source, saved.preprocessing, masks) as store:
         if len(store) != 1:
             raise NeuroclError(f"A prompt belongs to one scan, and {source} has {len(store)}. Give a single scan.")
-        # Refuses an --out that would overwrite the scan, before the slow part.
-        mask_path(store, 0, out)
+        reserve_masks(store, out)
         axis, prompt = place_prompt(store, 0, box or point or (), PLANES.index(card["planes"][0]))
         if PLANES[axis] not in card["planes"]:
             log.warning(
@@ -95,4 +95,6 @@ def predict_mask(
     if not mask.any():
         log.warning("The model found nothing at the prompt, so the mask is empty.")
     millilitres = mask.sum() * saved.preprocessing.spacing**3 / 1000
-    log.info("Wrote %s: %.2f ml on %d %s slices.", path, millilitres, mask.any(axis=(1, 2)).sum(), PLANES[axis])
+    log.info(
+        "Wrote %s: %.2f ml on %d %s slices.", published(path), millilitres, mask.any(axis=(1, 2)).sum(), PLANES[axis]
+    )

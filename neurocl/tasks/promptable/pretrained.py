@@ -1,7 +1,6 @@
 """The pretrained SAM: found or fetched, identified by a hash, and fitted to another input size."""
 
 import hashlib
-import json
 import logging
 import os
 from importlib.util import find_spec
@@ -13,6 +12,7 @@ from safetensors import SafetensorError
 from torch import nn
 from torch.nn import functional
 
+from neurocl.config.text import read_json
 from neurocl.errors import NeuroclError
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def find_sam(name: str) -> Path:
     if not (config := folder / "config.json").is_file():
         raise _not_here(name, "has no config.json")
     try:
-        kind = json.loads(config.read_bytes()).get("model_type")
+        kind = read_json(config).get("model_type")
     except (ValueError, AttributeError):
         kind = None
     if kind != "sam":

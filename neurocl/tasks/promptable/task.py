@@ -72,6 +72,7 @@ class Promptable(Task):
     result = "best"
     Prediction = Prediction
     uses_labels = True
+    figures_logged = 2
 
     def __init__(self, settings: PromptableSettings, store: Store) -> None:
         super().__init__(settings, store)

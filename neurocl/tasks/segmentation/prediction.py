@@ -10,13 +10,14 @@ import pandas as pd
 
 from neurocl.data.prepare.source import open_source
 from neurocl.data.store import Store
-from neurocl.data.store.native import mask_path, native_labels, write_native_mask
+from neurocl.data.store.native import native_labels, reserve_masks, write_native_mask
 from neurocl.data.tables.files import write_table
 from neurocl.evaluation.exposure import provenance
 from neurocl.evaluation.metrics.lesions import dice_by_label, mean_of_defined
 from neurocl.models.inference import best_device
 from neurocl.models.saved.loading import SavedModel, open_trusted
 from neurocl.models.segmentation.inference import Ensemble, SegmenterCard
+from neurocl.storage.outputs import published, reserve
 from neurocl.tasks.segmentation import Prediction
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,8 @@ def write_masks(saved: SavedModel, source: Path, out: Path, options: Prediction)
     others = [open_trusted(path, saved.trusted) for path in options.ensemble or ()]
     models = Ensemble([saved, *others], best_device())
     with open_source(source, saved.preprocessing, options.masks) as store:
-        paths = [mask_path(store, row, out) for row in range(len(store))]
+        paths = reserve_masks(store, out)
+        reserve([out / "predictions.tsv"])
         table = store.scans[["path", "subject", "session"]].assign(prediction=[str(p.relative_to(out)) for p in paths])
         table = table.assign(truth=store.scans.get("segmentation", ""), dice=np.nan)
         for row, scan in enumerate(store.scans["path"]):
@@ -35,7 +37,7 @@ def write_masks(saved: SavedModel, source: Path, out: Path, options: Prediction)
             write_native_mask(store, row, labels, out)
             if store.has_segmentation(row):
                 table.loc[row, "dice"] = mean_of_defined(stored_dice(models.card, store, row, probabilities).values())
-            log.info("%d/%d %s%s", row + 1, len(paths), paths[row], "" if labels.any() else " (empty)")
+            log.info("%d/%d %s%s", row + 1, len(paths), published(paths[row]), "" if labels.any() else " (empty)")
         seen = reduce(or_, (other.card.seen for other in others), saved.card.seen)
         card = saved.card.model_copy(update={"seen": seen})
         write_table(table.join(provenance(store, card, source)), out / "predictions.tsv")

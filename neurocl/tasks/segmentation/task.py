@@ -71,6 +71,8 @@ class Segmentation(Task):
         self.train_rows, self.val_rows = splits.subjects(task.labelled_subjects, settings.run.seed).train, splits.val
         self.steps_per_epoch = math.ceil(len(self.train_rows) / settings.train.batch_size)
         self.unlabelled = Source(*open_unlabelled(task.unlabelled, store, splits)) if task.unlabelled else None
+        if self.unlabelled:
+            self.figures_logged, self.views_pictured = 2, 5
         settings.model.check_patch(task.patch)
         names = {value: name for value, name in store.label_names.items() if value not in relabelling}
         for group in (group for group in task.merge_labels if group[0] in names):

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from neurocl.data.prepare.source import open_source
 from neurocl.data.store import Store
 from neurocl.data.tables.files import column_named, write_table
-from neurocl.errors import NeuroclError
 from neurocl.evaluation.exposure import HELD_OUT, exposures, provenance
-from neurocl.models.inference import best_device, run_on_scans
+from neurocl.models.inference import best_device, require_finite, run_on_scans
 from neurocl.models.saved.card import ModelCard
 from neurocl.models.saved.loading import SavedModel
 from neurocl.models.trained import TrainedModel
+from neurocl.storage.outputs import published, reserve
 from neurocl.tasks.supervised.labels import Labels
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class LabelModel(TrainedModel):
 
     def __init__(self, network: nn.Module, saved: SavedModel) -> None:
         super().__init__(network, saved.preprocessing)
-        self.labels, self._path = Labels(**saved.card["labels"]), saved.path
+        self.labels = Labels(**saved.card["labels"])
         self.classes = self.labels.classes
 
     def forward(self, volumes: Tensor) -> Tensor:
@@ -36,10 +36,7 @@ class LabelModel(TrainedModel):
     def outputs(self, store: Store, rows: Sequence[int]) -> np.ndarray:
         """Logits or standardised values."""
         device = best_device()
-        outputs = run_on_scans(self.network.to(device).eval(), store, rows, device).numpy()
-        for path in store.scans["path"].iloc[list(rows)][~np.isfinite(outputs).all(1)]:
-            raise NeuroclError(f"The output for {path} is not finite. Use an earlier checkpoint than {self._path}.")
-        return outputs
+        return require_finite(run_on_scans(self.network.to(device).eval(), store, rows, device), store, rows).numpy()
 
     def truth(self, store: Store) -> pd.Series:
         """Each scan's label, spelt as predictions are; NaN where it has none."""
@@ -75,11 +72,11 @@ def _report_test_scans(labels: Labels, table: pd.DataFrame, outputs: np.ndarray,
 
 def write_predictions(model: LabelModel, saved: SavedModel, source: Path, out: Path, masks: Path | None) -> None:
     labels, file = model.labels, out / "predictions.tsv"
+    reserve([file])
     with open_source(source, saved.preprocessing, masks) as store:
         outputs = model.outputs(store, range(len(store)))
         table = model.table(store, outputs, saved.card, source)
-        out.mkdir(parents=True, exist_ok=True)
         write_table(table, file)
-        log.info("Wrote the predicted %s of %d scans to %s.", labels.target, len(store), file)
+        log.info("Wrote the predicted %s of %d scans to %s.", labels.target, len(store), published(file))
         if table["truth"].notna().any():
             _report_test_scans(labels, table, outputs, exposures(store, saved.card).isin(HELD_OUT))

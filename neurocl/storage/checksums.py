@@ -1,0 +1,31 @@
+"""SHA-256 of files, and of JSON that carries its own."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def mismatch(path: Path, expected: str | None) -> str | None:
+    """What is wrong with the file, if anything."""
+    try:
+        return None if file_checksum(path) == expected else "does not match its checksum"
+    except FileNotFoundError:
+        return "is missing"
+
+
+def sealed(content: Mapping[str, Any]) -> dict[str, Any]:
+    """With one more entry, `checksum`, which covers the others."""
+    rest = {name: entry for name, entry in content.items() if name != "checksum"}
+    return rest | {"checksum": hashlib.sha256(json.dumps(rest).encode()).hexdigest()}
+
+
+def is_intact(content: Mapping[str, Any]) -> bool:
+    """Also true of what was written without a seal."""
+    return "checksum" not in content or content["checksum"] == sealed(content)["checksum"]

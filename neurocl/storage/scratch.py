@@ -1,0 +1,32 @@
+"""Temporary folders that outlive neither a SIGTERM nor, beyond the next use, a SIGKILL."""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from neurocl.storage.claim import SILENCE_SECONDS, claim, owner_of
+from neurocl.system.process import unwinding_on_sigterm
+
+PREFIX = ".neurocl-scratch-"
+
+
+def remove_abandoned(parent: Path) -> None:
+    for folder in parent.glob(f"{PREFIX}*"):
+        # Another user's cannot be read, and one without a claim may be an instant old.
+        with suppress(OSError):
+            was_claimed = any(folder.glob(".claim-*")) or time.time() - folder.stat().st_mtime > SILENCE_SECONDS
+            if was_claimed and not owner_of(folder):
+                shutil.rmtree(folder)
+
+
+@contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """An empty folder with the usual permissions, inside a private one. By default under $TMPDIR."""
+    remove_abandoned(parent or Path(tempfile.gettempdir()))
+    private = tempfile.TemporaryDirectory(prefix=PREFIX, dir=parent, ignore_cleanup_errors=True)
+    with unwinding_on_sigterm(), private, claim(Path(private.name)):
+        (folder := Path(private.name).absolute() / "files").mkdir()
+        yield folder

@@ -1,0 +1,38 @@
+"""The estimate against what a run leaves behind."""
+
+import pytest
+
+from neurocl.training.disk import disk_use
+from neurocl.training.resume import constant_state
+from neurocl.training.run import train
+from tests.every_task import TASK_NAMES, TinyRuns
+from tests.runs import build_task, history, small_run
+
+KEEPING = {"train.steps": 7, "checkpoint.every_steps": 2, "checkpoint.milestone_epochs": 1, "eval.every_steps": 4}
+
+
+def estimate(keys):
+    task = build_task(keys)
+    return task, disk_use(task, task.build_model(), constant_state(task, None, None))
+
+
+@pytest.fixture(scope="module")
+def tiny(small_store, tmp_path_factory):
+    return TinyRuns(small_store, tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TASK_NAMES)
+def test_it_is_within_a_tenth(tiny, name):
+    optimizer = {"masked": "muon", "hybrid": "sgd", "supervised": "rmsprop"}.get(name, "adamw")
+    keys = tiny.keys(name, "disk", KEEPING, {"optim.name": optimizer, "optim.lr": 1e-4})
+    task, use = estimate(keys)
+    train(keys)
+    run = task.settings.run.dir
+    assert use.end == pytest.approx(sum(file.stat().st_size for file in run.rglob("*") if file.is_file()), rel=0.1)
+    assert abs(len(history(run)[0]) - 4 - task.figures_logged) <= 1
+
+
+def test_hundreds_of_milestones_are_warned_of(small_store, tmp_path):
+    task, use = estimate(small_run(small_store, tmp_path, {"train.steps": 500_000, "checkpoint.milestone_epochs": 10}))
+    assert f"keeps {1 + 500_000 // (10 * task.steps_per_epoch):,} milestones" in use.warning(task)
