@@ -12,7 +12,7 @@ from neurocl.storage.checksums import is_intact, mismatch
 from neurocl.storage.history import LOG_FILE, parsed
 from neurocl.storage.ownership import RECEIPTS, is_run, receipts
 from neurocl.storage.status import STATUS_FILE, read_status
-from neurocl.studies.plan import PLAN_FILE, read_plan
+from neurocl.studies.plan import PLAN_FILE, SCORED_FILE, read_plan
 from neurocl.system.progress import track
 
 log = logging.getLogger(__name__)
@@ -120,7 +120,10 @@ def _study(path: Path) -> Iterator[str]:
             yield str(error)
             continue
         for run in () if is_scored else filter(is_run, folder.glob("*")):
-            yield from _run(run)
+            if read_status(run).get("state") == "finished" and not list_checkpoints(run):
+                yield f"{folder / SCORED_FILE} is missing. Remove its folder, and the study repeats that run."
+            else:
+                yield from _run(run)
         if is_scored and (folder / "model").is_dir():
             yield from _export(folder / "model")
 

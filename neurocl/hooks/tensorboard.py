@@ -1,5 +1,6 @@
 """Curves and a picture of the augmented views, for TensorBoard."""
 
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from torch.utils.tensorboard import SummaryWriter
 from neurocl.engine.hook import Figures, Hook, Progress, Request
 from neurocl.engine.task import Batch
 from neurocl.reporting.slices import grey, planes, tile
+from neurocl.storage.atomic import naming
 
 MOST_PICTURES = 20
 
@@ -30,8 +32,15 @@ class TensorBoard(Hook):
     def __init__(self, run: Path, batch_size: int, earlier: Sequence[Figures] = ()) -> None:
         self._folder, self._batch_size, self._earlier = run / "tensorboard", batch_size, earlier
         self._writer: SummaryWriter | None = None
+        self._excepthook = threading.excepthook
+
+    def _thread_failed(self, failure: threading.ExceptHookArgs) -> None:
+        # The writer raises a full disk's error again in the main thread, which reports it plainly.
+        if not type(failure.thread).__module__.startswith("tensorboard."):
+            self._excepthook(failure)
 
     def start(self, progress: Progress) -> None:
+        threading.excepthook = self._thread_failed
         if self._earlier and not (self._folder / "before").exists():
             with SummaryWriter(self._folder / "before") as self._writer:
                 for line in self._earlier:
@@ -43,9 +52,10 @@ class TensorBoard(Hook):
 
     def _add(self, step: int, figures: Figures) -> None:
         assert self._writer
-        for name, value in figures.items():
-            if value is not None:
-                self._writer.add_scalar(f"{'train' if 'loss' in figures else 'validation'}/{name}", value, step)
+        with naming(self._folder):
+            for name, value in figures.items():
+                if value is not None:
+                    self._writer.add_scalar(f"{'train' if 'loss' in figures else 'validation'}/{name}", value, step)
 
     def after_step(self, progress: Progress, figures: Figures, batch: Batch) -> None:
         assert self._writer
@@ -69,9 +79,11 @@ class TensorBoard(Hook):
 
     def before_save(self, progress: Progress) -> None:
         assert self._writer
-        self._writer.flush()
+        with naming(self._folder):
+            self._writer.flush()
 
     def close(self, progress: Progress, outcome: Request | BaseException) -> None:
+        threading.excepthook = self._excepthook
         # After a failed write its thread is dead, and closing would raise that error again over the real one.
         if self._writer and not isinstance(outcome, BaseException):
             self._writer.close()

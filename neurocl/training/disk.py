@@ -16,7 +16,7 @@ from neurocl.storage.history import TAIL_BYTES
 from neurocl.training.doctor import existing_folder
 
 # Measured bytes: a figure in metrics.jsonl and in TensorBoard, a tensor's entry in a header, and a pixel.
-_LOGGED, _CHARTED, _ENTRY, _PIXEL = 31, 52, 100, 1.2
+_LOGGED, _CHARTED, _ENTRY, _PIXEL = 31, 52, 70, 1.2
 _MANY_MILESTONES = 100
 _LONG_RUN = 1000
 
@@ -56,13 +56,16 @@ class DiskUse:
 
 def _state_bytes(task: Task, model: nn.Module) -> int:
     optim, left_out = task.settings.optim, task.rebuilt_weights(model)
-    sizes = [tensor.nbytes for name, tensor in model.state_dict().items() if name not in left_out]
+    weights = {name: tensor.nbytes for name, tensor in model.state_dict().items() if name not in left_out}
+    sizes, entry = [*weights.values()], _ENTRY + sum(map(len, weights)) // len(weights)
     for group in parameter_groups(model, optim):
         moments = {"sgd": bool(optim.momentum), "rmsprop": 1 + bool(optim.momentum)}.get(
             optim.name, 2 - group["hidden"]
         )
         sizes += [weight.nbytes for weight in group["params"]] * moments
-    return sum(sizes) + _ENTRY * len(sizes)
+        # Each weight's count of steps.
+        sizes += [4] * len(group["params"]) * (optim.name != "sgd")
+    return sum(sizes) + entry * len(sizes)
 
 
 def _milestones(task: Task) -> set[int]:

@@ -7,7 +7,6 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,18 +27,15 @@ class Case(NamedTuple):
 
 
 def _bytes_of(pattern: str, out: Path) -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in out.glob(pattern)}
+    return {str(path.relative_to(out)): path.read_bytes() for path in out.glob(pattern) if path.is_file()}
 
 
 def _two_models(folder: Path) -> list[Path]:
-    runs = [folder / f"segmenter-{steps}" for steps in (1, 2)]
-    for steps, run in enumerate(runs, 1):
-        finish(partial(neurocl.train, None, keys_of(folder, "segmentation") | {"train.steps": steps, "run.dir": run}))
-    return runs
+    keys = keys_of(folder, "segmentation") | {"optim.lr": 0.03, "checkpoint.every_steps": None, "eval.every_steps": 99}
+    return [neurocl.train(None, keys | {"train.steps": n, "run.dir": folder / f"steps-{n}"}) for n in (1, 25)]
 
 
 def _prepare(folder: Path) -> Case:
-    import_module("neurocl.data.prepare.pipeline")
     old, new = (partial(neurocl.prepare, folder / "scans" / name, **GRID) for name in ("first.tsv", "manifest.tsv"))
     return Case(old, new, lambda out: neurocl.open_store(out).fingerprint)
 
@@ -49,14 +45,12 @@ def _export(folder: Path) -> Case:
 
 
 def _predict(folder: Path) -> Case:
-    old, new = (partial(neurocl.predict, run, folder / "scans/masks.tsv") for run in _two_models(folder))
+    old, new = (partial(neurocl.predict, run, folder / "masks") for run in _two_models(folder))
     return Case(old, new, partial(_bytes_of, "[!.]*"))
 
 
 def _study(folder: Path) -> Case:
-    import_module("neurocl.studies.running")
-    encoder = folder / "encoder"
-    finish(partial(neurocl.train, None, keys_of(folder, "contrastive") | {"train.steps": 1, "run.dir": encoder}))
+    encoder = neurocl.train(None, keys_of(folder, "contrastive") | {"train.steps": 1, "run.dir": folder / "encoder"})
     keys = keys_of(folder, "supervised") | {"train.steps": 4}
 
     def study(seeds: int, out: Path) -> None:
@@ -70,7 +64,8 @@ CASES = {"prepare": _prepare, "export": _export, "predict": _predict, "study": _
 
 def soak(folder: Path, name: str, kills: int, draw: random.Random) -> tuple[Counter[str], str]:
     case, before, out, landed = CASES[name](folder), folder / name / "before", folder / name / "out", Counter[str]()
-    finish(partial(case.old, before))
+    # In this process, so that what it imports is imported once.
+    case.old(before)
     began, work = time.monotonic(), partial(case.new, shutil.copytree(before, out))
     finish(work)
     seconds, old, new = time.monotonic() - began, case.read(before), case.read(out)

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from importlib import import_module
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -19,16 +18,16 @@ from typing import Any
 import torch
 
 from neurocl.config.recipe import override
+from neurocl.engine.backend.launch import leave_ranks
 from neurocl.engine.hook import Hook, Progress
 from neurocl.storage.checkpoint import list_checkpoints
-from neurocl.training.resolve import task_of
 from neurocl.training.run import train
 from neurocl.verification import find_damage
 from soaking.forks import FORK, PLAIN_ERROR, ended, kill, require, start
 
 Keys = dict[str, Any]
 
-COMMON: Keys = {"train.batch_size": 4, "eval.every_steps": 5, "checkpoint.every_steps": 2}
+COMMON: Keys = {"train.batch_size": 4, "eval.at_start": False, "eval.every_steps": 7, "checkpoint.every_steps": 2}
 COMMON |= {"optim.name": "adamw", "optim.lr": 2e-4, "optim.schedule": "cosine", "optim.warmup_steps": 3}
 VIT = {"model.name": "vit-tiny", "model.width": 48, "model.depth": 2, "model.patch_size": 8, "model.drop_path": 0.2}
 UNET = {"model.name": "resunet", "model.filters": 4, "model.levels": 3, "task.patch": [16, 16, 16]}
@@ -36,7 +35,7 @@ TASKS: dict[str, Keys] = {
     "contrastive": VIT | {"task.validation_batches": 1},
     "masked": UNET,
     "hybrid": VIT | {"task.validation_batches": 1},
-    "distillation": VIT | {"task.prototypes": 32, "task.local_views": 2, "task.validation_batches": 1},
+    "distillation": VIT | {"task.prototypes": 32, "task.local_views": 2},
     "supervised": VIT | {"task.target": "age"},
     "segmentation": UNET | {"train.batch_size": 2, "task.teacher_start": 0.3},
 }
@@ -151,20 +150,17 @@ def keys_of(folder: Path, task: str) -> Keys:
     stores = {"data.store": str(folder / "heads")}
     if task == "segmentation":
         stores = {"data.store": str(folder / "masks"), "task.unlabelled": str(folder / "masks")}
-    keys = {"task.name": task} | COMMON | stores | TASKS[task]
-    # Imported here once, rather than by every job.
-    task_of(keys)
-    import_module("neurocl.models.encoders.vit.network")
-    return keys
+    return {"task.name": task} | COMMON | stores | TASKS[task]
 
 
 def soak(folder: Path, name: str, kills: int, draw: random.Random, changes: Keys) -> tuple[Counter[str], str]:
     task, layout = name.split("-")
     layouts = [*LAYOUTS] if layout == "changing" else [layout]
-    if any(LAYOUTS[own][1] for own in layouts):
-        import_module("neurocl.engine.backend.zero")
     keys = keys_of(folder, task) | (SGD if layout == "changing" else {}) | {"train.steps": STEPS_PER_KILL * (kills + 3)}
     whole, run, landed = folder / name / "whole", folder / name / "killed", Counter[str]()
+    # In this process, so that what it imports is imported once.
+    train(keys | {"train.steps": 1, "train.zero": LAYOUTS[layouts[-1]][1], "run.dir": str(folder / name / "first")})
+    leave_ranks()
     typical = _finish(override(keys, changes) | {"run.dir": str(whole)}, layouts[0])
     keys, largest = override(keys, changes) | {"run.dir": str(run)}, max(map(len, _files(whole).values()))
     for count in range(kills):
@@ -172,8 +168,9 @@ def soak(folder: Path, name: str, kills: int, draw: random.Random, changes: Keys
             _fill_disk(keys, draw.choice(layouts), int(largest ** draw.uniform(0.4, 0.99)))
             landed["full disks"] += 1
         aim, from_step = AIMS[count % len(AIMS)], STEPS_PER_KILL * count + draw.randint(1, STEPS_PER_KILL)
-        landed[_kill_once(keys, now := draw.choice(layouts), aim, from_step, draw.uniform(0, typical[aim]))] += 1
-        landed["of the kills, on two ranks"] += now != "alone"
+        now = draw.choice(layouts)
+        where = _kill_once(keys, now, aim, from_step, draw.uniform(0, typical[aim]))
+        landed.update([where, *["of the kills, on two ranks"] * (now != "alone")])
     _finish(keys, layouts[-1])
     require(not (damage := [*find_damage(run), *run.rglob("*.partial")]), f"{name} left {damage}.")
     if layout == "changing":

@@ -2,6 +2,7 @@
 
 import pytest
 
+from neurocl.storage.checkpoint import list_checkpoints
 from neurocl.training.disk import disk_use
 from neurocl.training.resume import constant_state
 from neurocl.training.run import train
@@ -29,7 +30,11 @@ def test_it_is_within_a_tenth(tiny, name):
     task, use = estimate(keys)
     train(keys)
     run = task.settings.run.dir
-    assert use.end == pytest.approx(sum(file.stat().st_size for file in run.rglob("*") if file.is_file()), rel=0.1)
+    # Whether the best is an earlier checkpoint cannot be foreseen, so only the peak allows for it.
+    checkpoints = list_checkpoints(run)
+    early_best = len(checkpoints) > use.kept and checkpoints[-1].state["progress"]["best_step"] == 4
+    actual = sum(file.stat().st_size for file in run.rglob("*") if file.is_file())
+    assert use.end + early_best * use.checkpoint == pytest.approx(actual, rel=0.1) and actual < use.peak
     assert abs(len(history(run)[0]) - 4 - task.figures_logged) <= 1
 
 
