@@ -106,6 +106,13 @@ def test_oversized_tables_are_refused_before_parsing(tmp_path, monkeypatch):
             read_table(tmp_path / name)
 
 
+@pytest.mark.parametrize("text", ["a\n" * (2**21 + 1), "a," * (2**16 + 1)], ids=["rows", "columns"])
+def test_too_many_rows_or_columns(tmp_path, text):
+    (tmp_path / "t.csv").write_text(text)
+    with pytest.raises(NeuroclError, match="over the limit"):
+        read_table(tmp_path / "t.csv")
+
+
 def test_written_cells_are_never_formulas_and_read_back(tmp_path):
     ids = ["=1+1", "+cmd", "-x", "@SUM(A1)", "'=kept", "a b;c", "two\nlines", "-3.5"]
     write_table(pd.DataFrame({"=id": ids, "score": [-1.5] * len(ids)}), tmp_path / "t.tsv")

@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 
 MAX_TABLE_BYTES = 256 * 2**20
 MAX_CELLS = 20_000_000
-# Twice a spreadsheet's rows.
-MAX_ROWS = 2**21
+# Several times what a spreadsheet holds.
+MAX_ROWS, MAX_COLUMNS = 2**21, 2**16
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xlsm", ".xls", ".ods")
 
 _SAMPLE = 200_000
@@ -41,9 +41,10 @@ def read_table(path: Path) -> pd.DataFrame:
 
 def read_columns(path: Path) -> dict[str, list[str]]:
     try:
-        if path.stat().st_size > MAX_TABLE_BYTES:
-            raise _too_large(path)
-        raw = path.read_bytes()
+        # A pipe tells its size only by being read.
+        with path.open("rb") as file:
+            if path.stat().st_size > MAX_TABLE_BYTES or len(raw := file.read(MAX_TABLE_BYTES + 1)) > MAX_TABLE_BYTES:
+                raise _too_large(path)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         raise NeuroclError(f"There is no table at {path}.") from None
     if raw.startswith(b"\xd0\xcf\x11\xe0"):
@@ -53,7 +54,7 @@ def read_columns(path: Path) -> dict[str, list[str]]:
         raise NeuroclError(f"{path} is empty. It needs a header row and a row for each entry.")
     start = _header_index(rows)
     header = [" ".join(name.split()) for name in rows[start][1]]
-    if len(header) * len(rows) > MAX_CELLS:
+    if len(header) > MAX_COLUMNS or len(header) * len(rows) > MAX_CELLS:
         raise _too_large(path)
     body = _body(rows[start + 1 :], rows[start][1], separator, path)
     columns: dict[str, list[str]] = {}
@@ -100,8 +101,8 @@ def _escaped(cell: object) -> object:
 
 def _too_large(path: Path) -> NeuroclError:
     return NeuroclError(
-        f"{path} is over the limit for a table ({MAX_TABLE_BYTES >> 20} MiB, {MAX_ROWS:,} rows or "
-        f"{MAX_CELLS:,} cells). Keep only the rows and columns that you need."
+        f"{path} is over the limit for a table ({MAX_TABLE_BYTES >> 20} MiB, {MAX_ROWS:,} rows, "
+        f"{MAX_COLUMNS:,} columns or {MAX_CELLS:,} cells). Keep only the rows and columns that you need."
     )
 
 
