@@ -42,10 +42,15 @@ Scores = Mapping[str, Mapping[str, np.ndarray]]
 
 def _compare_each(scores: Scores, against: str | None = None, lower: Sequence[str] = LOWER_IS_BETTER) -> dict[str, Any]:
     """From scores by features and metric to comparisons by metric."""
-    return {
+    found = {
         metric: compare({name: own[metric] for name, own in scores.items()}, metric in lower, against)
         for metric in scores[ENCODER]
     }
+    # A widened interval may pass the end of its metric's scale.
+    for metric in found.keys() & {"auc", "balanced_accuracy", "r2"}:
+        for figure in found[metric]["features"].values():
+            figure["high"] = min(figure["high"], 1.0)
+    return found
 
 
 def judge_probe(features: Features, target: Target, subjects: np.ndarray) -> tuple[dict[str, Any], Predictions]:
