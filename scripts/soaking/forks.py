@@ -1,10 +1,13 @@
 """Jobs as forks of this process."""
 
+import gc
 import multiprocessing
 import os
 import socket
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
 from multiprocessing.process import BaseProcess
 
 from neurocl.errors import NeuroclError
@@ -57,3 +60,16 @@ def kill(job: list[BaseProcess]) -> list[int | None]:
 def finish(work: Callable[[], object], ranks: int = 1) -> None:
     codes = [ended(process) for process in start(work, ranks)]
     require(codes == [0] * ranks, f"a job that was left alone ended with {codes}.")
+
+
+def import_what_it_needs(work: Callable[[], object]) -> None:
+    """Once, rather than in every job. The work itself runs in a fork, since a process group's threads survive none."""
+    listener, speaker = FORK.Pipe(duplex=False)
+    (process,) = start(lambda: (work(), speaker.send([*sys.modules])))
+    speaker.close()
+    for name in listener.recv():
+        # Some modules are made on the fly.
+        with suppress(ImportError):
+            import_module(name)
+    process.join()
+    gc.freeze()

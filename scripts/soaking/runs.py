@@ -18,12 +18,11 @@ from typing import Any
 import torch
 
 from neurocl.config.recipe import override
-from neurocl.engine.backend.launch import leave_ranks
 from neurocl.engine.hook import Hook, Progress
 from neurocl.storage.checkpoint import list_checkpoints
 from neurocl.training.run import train
 from neurocl.verification import find_damage
-from soaking.forks import FORK, PLAIN_ERROR, ended, kill, require, start
+from soaking.forks import FORK, PLAIN_ERROR, ended, import_what_it_needs, kill, require, start
 
 Keys = dict[str, Any]
 
@@ -158,9 +157,8 @@ def soak(folder: Path, name: str, kills: int, draw: random.Random, changes: Keys
     layouts = [*LAYOUTS] if layout == "changing" else [layout]
     keys = keys_of(folder, task) | (SGD if layout == "changing" else {}) | {"train.steps": STEPS_PER_KILL * (kills + 3)}
     whole, run, landed = folder / name / "whole", folder / name / "killed", Counter[str]()
-    # In this process, so that what it imports is imported once.
-    train(keys | {"train.steps": 1, "train.zero": LAYOUTS[layouts[-1]][1], "run.dir": str(folder / name / "first")})
-    leave_ranks()
+    first = {"train.steps": 1, "train.zero": LAYOUTS[layouts[-1]][1], "run.dir": str(folder / name / "first")}
+    import_what_it_needs(partial(train, keys | first))
     typical = _finish(override(keys, changes) | {"run.dir": str(whole)}, layouts[0])
     keys, largest = override(keys, changes) | {"run.dir": str(run)}, max(map(len, _files(whole).values()))
     for count in range(kills):
