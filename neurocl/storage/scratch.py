@@ -1,11 +1,15 @@
 """Temporary folders that outlive neither a SIGTERM nor, beyond the next use, a SIGKILL."""
 
+import os
 import shutil
+import socket
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from neurocl.storage.claim import SILENCE_SECONDS, claim, owner_of
 from neurocl.system.process import unwinding_on_sigterm
@@ -13,12 +17,21 @@ from neurocl.system.process import unwinding_on_sigterm
 PREFIX = ".neurocl-scratch-"
 
 
+def _named_for_this_host() -> str:
+    return f"{PREFIX}{socket.gethostname()}@"
+
+
+def _maker_has_died(folder: Path) -> bool:
+    pid = folder.name.removeprefix(_named_for_this_host()).partition("@")[0]
+    return pid.isdecimal() and not psutil.pid_exists(int(pid))
+
+
 def remove_abandoned(parent: Path) -> None:
     for folder in parent.glob(f"{PREFIX}*"):
         # Another user's cannot be read, and one without a claim may be an instant old.
         with suppress(OSError):
             was_claimed = any(folder.glob(".claim-*")) or time.time() - folder.stat().st_mtime > SILENCE_SECONDS
-            if was_claimed and not owner_of(folder):
+            if (was_claimed or _maker_has_died(folder)) and not owner_of(folder):
                 shutil.rmtree(folder)
 
 
@@ -26,7 +39,8 @@ def remove_abandoned(parent: Path) -> None:
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """An empty folder with the usual permissions, inside a private one. By default under $TMPDIR."""
     remove_abandoned(parent or Path(tempfile.gettempdir()))
-    private = tempfile.TemporaryDirectory(prefix=PREFIX, dir=parent, ignore_cleanup_errors=True)
+    prefix = f"{_named_for_this_host()}{os.getpid()}@"
+    private = tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True)
     with unwinding_on_sigterm(), private, claim(Path(private.name)):
         (folder := Path(private.name).absolute() / "files").mkdir()
         yield folder

@@ -53,7 +53,7 @@ def methods(plan: Plan, runs: pd.DataFrame, cases: pd.DataFrame, metric: str) ->
         f"We scored {scored} by {folds}-fold cross-validation by subject{stratified}."
         if folds > 1
         else f"We scored a fixed test set of {scored}.",
-        f"For each of {counted(plan.seeds, 'seed')}{' and each fold' * (folds > 1)}, "
+        f"For {'each of ' * (plan.seeds > 1)}{counted(plan.seeds, 'seed')}{' and each fold' * (folds > 1)}, "
         f"{listed([*map(str, plan.labelled)])} of the other subjects had labels; "
         "these sets were nested, and the same in every arm.",
         f"The arms trained for {_span(runs['steps'])} steps with batches of {_span(runs['batch_size'])}, "
