@@ -55,7 +55,7 @@ def _saving(loop: Loop) -> list[Finding]:
     each = on_leaders(lambda: sum(file.stat().st_size for file in checkpoint.path.iterdir()))
     use = replace(disk_use(loop.task, loop.backend.model, {}), checkpoint=each)
     text = f"{decimal(each)}, saved in {seconds:.2g} s; the run takes {use}"
-    return [Finding("checkpoint", text), disk(loop.saver.run.parent, use.peak)]
+    return [Finding("checkpoint", text), disk(loop.saver.run.parents[1], use.peak)]
 
 
 def try_recipe(keys: Mapping[str, Any]) -> list[Finding]:
