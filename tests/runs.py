@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from neurocl.cli import main
 from neurocl.engine.hook import Hook, Request
 from neurocl.errors import NeuroclError
 from neurocl.storage.checkpoint import list_checkpoints
@@ -46,6 +47,12 @@ def train_each(cases):
         except NeuroclError as error:
             refusals[name] = str(error)
     return refusals
+
+
+def command(*words):
+    with pytest.raises(SystemExit) as end:
+        main([*map(str, words)])
+    return end.value.code
 
 
 def build_task(keys):

@@ -77,7 +77,8 @@ class Watchdog:
             # The kernel's own word for a thread that waits for a file system.
             on_disk = is_idle and (on_disk or psutil.Process().status() == psutil.STATUS_DISK_SLEEP)
             is_long = in_phase >= SUSPECT * max(self._floor, _FACTOR * PULSE.longest())
-            if is_long and not any(name in (note := self._note(idle, on_disk)).stack for name in _DEBUGGERS):
+            note = self._note(idle, on_disk) if is_long else None
+            if note and not any(name in note.stack for name in _DEBUGGERS):
                 with suppress(OSError):
                     write_text(file, json.dumps(note))
                 self._judge(note)

@@ -60,7 +60,8 @@ def _stage(store: Store, folder: str) -> Path:
 
 def as_trained(store: Store, settings: Settings, checkpoint: Checkpoint | None) -> Store:
     """With the run's splits, and its rows in the order that they had when the run began."""
-    return split_as_in(settings.data.splits, store.in_order(checkpoint.state.get("order", []) if checkpoint else []))
+    order = checkpoint.state.get("order") if checkpoint else None
+    return split_as_in(settings.data.splits, store.in_order(order) if order else store)
 
 
 def open_run_store(settings: Settings, checkpoint: Checkpoint | None = None) -> Store:

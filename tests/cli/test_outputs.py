@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 import neurocl
-from neurocl.cli import COMMANDS, main
+from neurocl.cli import COMMANDS
 from neurocl.storage import outputs
 from neurocl.storage.ownership import Guard
 from tests.every_task import TinyRuns
+from tests.runs import command
 from tests.slurm.commands import fake_commands
 
 pytestmark = pytest.mark.slow
@@ -19,12 +20,6 @@ pytestmark = pytest.mark.slow
 # `doctor` writes only in a scratch folder of its own.
 WRITES_NOTHING = {"status", "verify", "doctor"}
 OVERWRITABLE = ["export", "embed", "evaluate", "predict", "explain", "compare"]
-
-
-def command(*words):
-    with pytest.raises(SystemExit) as end:
-        main([*map(str, words)])
-    return end.value.code
 
 
 def contents(folder):

@@ -10,23 +10,16 @@ import pytest
 import yaml
 
 import neurocl
-from neurocl.cli import main
 from neurocl.config.section import nest
 from neurocl.models.saved.loading import open_model
 from neurocl.slurm.client import queued_job
 from tests.every_task import TinyRuns
 from tests.launching import environment
-from tests.runs import SGD, history, small_run
+from tests.runs import SGD, command, history, small_run
 from tests.slurm.cluster import running_cluster, why_not
 from tests.waiting import wait_until
 
 pytestmark = pytest.mark.slow
-
-
-def command(*words):
-    with pytest.raises(SystemExit) as end:
-        main([*map(str, words)])
-    return end.value.code
 
 
 def table(path):

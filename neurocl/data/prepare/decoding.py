@@ -134,7 +134,7 @@ def decode(
         by_stamp |= {stamp: place for stamp, place in zip(earlier.stamp, earlier.places, strict=True) if place in whole}
     stamps = [_stamp(scan) for scan in files]
     places = [by_stamp.get(stamp) if stamp else None for stamp in stamps]
-    if earlier:
+    if earlier and None in places:
         _keep_unreachable(plan, earlier, whole, places, stamps)
     pending = [row for row, place in enumerate(places) if place is None]
     if pending:
