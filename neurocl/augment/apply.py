@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from neurocl.augment.backends import cpu, reference
+from neurocl.augment.backends.choice import backend_for
 from neurocl.augment.draw import Draw
 from neurocl.augment.plan import Plan
 
@@ -30,8 +30,7 @@ def augment_with_labels(
     if len(draws) != len(volumes):
         raise ValueError(f"{len(volumes)} volumes need as many draws, not {len(draws)}.")
     plan = Plan(draws, tuple(volumes.shape[2:] if shape is None else shape), spacing, keep_background, volumes.device)
-    backend = cpu if volumes.device.type == "cpu" else reference
-    return backend.apply(plan, volumes, labels)
+    return backend_for(volumes.device)(plan, volumes, labels)
 
 
 def augment(

@@ -34,7 +34,7 @@ class Plan:
         return self._stack([draw.gamma for draw in self.draws], np.ones)
 
     def filter(self, axis: int) -> Tensor | None:
-        return self._stack([(draw.filters or {}).get(axis) for draw in self.draws])
+        return self._stack([draw.filter(axis, self.shape[axis]) for draw in self.draws])
 
     def holes(self) -> Tensor | None:
         return self._stack([draw.holes for draw in self.draws], np.zeros)
@@ -44,5 +44,8 @@ class Plan:
         if not (given := [value for value in values if value is not None]):
             return None
         filled = [neutral(np.shape(given[0])) if value is None else value for value in values]
-        stacked = torch.from_numpy(np.array(filled, dtype=np.float32))
-        return stacked.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else stacked
+        return self.upload(np.array(filled, dtype=np.float32))
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)

@@ -78,6 +78,7 @@ class TrainSettings(Section):
     device: Literal["auto", "cpu"] = "auto"
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     zero: str | None = None
+    collectives: Literal["fp32", "bf16"] = "fp32"
     compile: bool = False
     sharpness_rho: NonNegativeFloat = 0.0
     sharpness_adaptive: bool = False
@@ -128,6 +129,7 @@ class CheckpointSettings(Section):
     every_steps: PositiveInt | None = None
     every_minutes: PositiveFloat | None = 30.0
     keep: PositiveInt = 2
+    background: bool = True
     milestone_epochs: PositiveInt | None = 5
 
 

@@ -2,14 +2,16 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import torch
 
 from neurocl.data.sampling.sampler import Stream, random_for
 from neurocl.distributed.ranks import share, split, world_size
 from neurocl.engine.task import Batch, Task
+from neurocl.engine.upload import Uploader
 from neurocl.errors import NeuroclError
 from neurocl.models.view_draws import seed_views
 from neurocl.system.pulse import PULSE
@@ -31,25 +33,25 @@ class Feed:
         self._task, self._device = task, device
         self.slots = plan_chunks(task.settings.train.batch_size, task.settings.train.chunk_size)
         self._reader = ThreadPoolExecutor(1)
-        self._ahead: tuple[tuple[int, int], Future[Batch]] | None = None
+        self._uploader = Uploader(device) if device.type == "cuda" else None
+        self._early = task.augmenting_ahead() if self._uploader else None
+        self._ahead: tuple[tuple[int, int], Future[Callable[[], Batch]]] | None = None
         self.seconds_waited = 0.0
 
-    def _load(self, step: int, chunk: int) -> Batch:
-        batch = self._task.load(step, self.slots[chunk])
-        if self._device.type != "cuda":
-            return batch
-        # A new thread starts on GPU 0, where pinning would open a second context.
-        with torch.cuda.device(self._device):
-            return batch.map(torch.Tensor.pin_memory)
+    def _load(self, step: int, chunk: int) -> Callable[[], Batch]:
+        load = partial(self._task.load, step, self.slots[chunk])
+        if self._uploader:
+            return self._uploader.send(load, self._early)
+        return partial(load().map, lambda tensor: tensor.to(self._device))
 
     def _take(self, wanted: tuple[int, int], following: tuple[int, int]) -> Batch:
         began = time.perf_counter()
         is_ready = self._ahead and self._ahead[0] == wanted
         with PULSE.reading():
-            batch = (self._ahead[1] if self._ahead and is_ready else self._reader.submit(self._load, *wanted)).result()
+            fetch = (self._ahead[1] if self._ahead and is_ready else self._reader.submit(self._load, *wanted)).result()
         self._ahead = following, self._reader.submit(self._load, *following)
         self.seconds_waited += time.perf_counter() - began
-        return batch.map(lambda tensor: tensor.to(self._device, non_blocking=True))
+        return fetch() if self._early else self._task.augment(fetch())
 
     def _seed_dropout(self, step: int, slot: int) -> None:
         seed = int(random_for(self._task.settings.run.seed, Stream.DROPOUT, step, slot).integers(2**63))
@@ -66,7 +68,7 @@ class Feed:
             last = index == len(self.slots) - 1
             next_pass = step if again else step + 1
             following = (next_pass, 0) if last else (step, index + 1)
-            batch = self._task.augment(self._take((step, index), following))
+            batch = self._take((step, index), following)
             self._seed_dropout(step, slots.start)
             seed_views((self._task.settings.run.seed, step, slots))
             yield batch, last

@@ -50,6 +50,9 @@ class Progress:
 class Hook:
     """Every method is optional. A hook that exists on some ranks only must use no collective."""
 
+    # Whether `after_save` runs in the thread that wrote the checkpoint, and so holds no step up.
+    tidies_up = False
+
     def start(self, progress: Progress) -> None:
         pass
 
@@ -74,7 +77,7 @@ class Hook:
         pass
 
     def after_save(self, progress: Progress, checkpoint: Checkpoint) -> None:
-        pass
+        """Once the checkpoint is whole, which may be some steps later. `progress` is that of the checkpoint."""
 
     def close(self, progress: Progress, outcome: Request | BaseException) -> None:
         """`outcome` is FINISH, the reasons for a pause, or the error."""

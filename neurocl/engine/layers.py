@@ -12,11 +12,15 @@ from neurocl.models.batch_norm import GlobalBatchNorm
 log = logging.getLogger(__name__)
 
 
+def keeps_statistics(layer: nn.Module) -> bool:
+    return layer.training and (isinstance(layer, _BatchNorm) or getattr(layer, "track_running_stats", False))
+
+
 def check_layers(model: nn.Module, chunked: bool) -> None:
     """Name the layers whose result depends on how the batch is divided."""
     layers = {f"{name} ({type(layer).__name__})": layer for name, layer in model.named_modules() if layer.training}
     for name, layer in layers.items():
-        if not (isinstance(layer, _BatchNorm) or getattr(layer, "track_running_stats", False)):
+        if not keeps_statistics(layer):
             continue
         if chunked:
             raise NeuroclError(

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from copy import deepcopy
 from functools import reduce
 from operator import or_
 
@@ -41,6 +42,9 @@ class Loop:
         self.rule, self.task, self.backend = rule, rule.task, rule.backend
         self.progress, self.hooks, self.saver, self._watch = progress, hooks, saver, watch
         self._saved = progress.step, progress.evaluation_due
+        # The progress of the checkpoint that is being written, and whether the first rank has said that it has ended.
+        self._being_saved: Progress | None = None
+        self._save_has_ended = False
         self._statistics = running_statistics(self.backend.model)
         self._averages = paired_tensors(self.backend.model, self.task.averaged)
 
@@ -59,6 +63,7 @@ class Loop:
                     with PULSE.during("step"):
                         requests = self.step()
                     pause = self._act(requests)
+                self.finish_save()
             outcome = Request.FINISH if progress.finished else pause
             return outcome
         except BaseException as error:
@@ -66,6 +71,7 @@ class Loop:
             raise
         finally:
             self.rule.feed.close()
+            self.saver.close()
             for hook in self.hooks:
                 hook.close(progress, outcome)
 
@@ -110,9 +116,10 @@ class Loop:
 
     def _agree(self, shares: Mapping[str, Tensor], requests: Request) -> tuple[Figures, Request]:
         """A step's one all-reduce and its one wait for the device: sums the shares, and merges the requests."""
-        votes = torch.tensor([request in requests for request in _REQUESTS], dtype=torch.float32)
+        votes = torch.tensor([*(each in requests for each in _REQUESTS), self.saver.has_ended], dtype=torch.float32)
         parts = [share.float().reshape(1) for share in shares.values()]
         sums = sum_with_grad(torch.cat([*parts, votes.to(self.backend.device, non_blocking=True)])).tolist()
+        self._save_has_ended = bool(sums.pop())
         wanted = (request for request, count in zip(_REQUESTS, sums[len(shares) :], strict=True) if count)
         return dict(zip(shares, sums, strict=False)), reduce(or_, wanted, Request.NONE)
 
@@ -122,6 +129,8 @@ class Loop:
     def _act(self, requests: Request) -> Request:
         """Evaluate and save as requested, and return the reasons to pause."""
         progress = self.progress
+        if self._save_has_ended:
+            self.finish_save()
         progress.evaluation_due = Request.EVALUATE in requests or progress.step >= progress.total_steps
         # After a signal there may be only seconds left: save now, and evaluate on resuming.
         if progress.evaluation_due and not requests & (Request.SIGNAL | Request.STOP_FILE):
@@ -131,23 +140,36 @@ class Loop:
         # Amid skipped steps the weights are suspect, and saving them would push good checkpoints out.
         routine = Request.SAVE in requests and (not progress.skipped_in_a_row or progress.best_step == progress.step)
         if routine or requests & Request.PAUSE or progress.finished:
-            requests |= self._save()
+            requests |= self.save(is_last=bool(requests & Request.PAUSE) or progress.finished)
         return requests & Request.PAUSE
 
-    def _save(self) -> Request:
+    def save(self, is_last: bool = False) -> Request:
         """Returns the reasons to pause that have come up meanwhile."""
         progress = self.progress
         if not progress.step or self._saved == (progress.step, progress.evaluation_due):
             return Request.NONE
         self._saved = progress.step, progress.evaluation_due
+        self.finish_save()
+        background = self.task.settings.checkpoint.background and not is_last
         with PULSE.during("save"):
-            with self._timed("save"):
-                for hook in self.hooks:
-                    hook.before_save(progress)
-                checkpoint = self.saver.save(progress, self.hooks)
-                for hook in self.hooks:
-                    hook.after_save(progress, checkpoint)
+            for hook in self.hooks:
+                hook.before_save(progress)
+            self._being_saved = deepcopy(progress)
+            self.saver.start(self._being_saved, self.hooks, background)
+            if not background:
+                self.finish_save()
             return self._pause_requested()
+
+    def finish_save(self) -> None:
+        """Wait for the checkpoint that is being written, if there is one."""
+        then, self._being_saved, self._save_has_ended = self._being_saved, None, False
+        if then is None:
+            return
+        with PULSE.during("save"):
+            checkpoint, self.progress.seconds["save"] = self.saver.finish()
+            for hook in self.hooks:
+                if not hook.tidies_up:
+                    hook.after_save(then, checkpoint)
 
     def _evaluate(self) -> Request:
         """If a pause breaks it off, the evaluation stays due."""
@@ -157,7 +179,7 @@ class Loop:
         is_long = (
             not may_interrupt and max(gather_lists([progress.seconds.get("evaluation", math.inf)])) > _QUICK_SECONDS
         )
-        if is_long and not progress.skipped_in_a_row and (pause := self._save()) & (Request.SIGNAL | Request.STOP_FILE):
+        if is_long and not progress.skipped_in_a_row and (pause := self.save()) & (Request.SIGNAL | Request.STOP_FILE):
             return pause
         reasons = Request.NONE
 

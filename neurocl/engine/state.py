@@ -1,56 +1,99 @@
 """Everything that a run needs to go on, into and out of a checkpoint."""
 
+import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from copy import deepcopy
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from neurocl.distributed.ranks import on_leaders, rank
-from neurocl.engine.backend.replicated import Backend
+from neurocl.engine.backend.replicated import Backend, NamedTensors
 from neurocl.engine.hook import Hook, Progress
+from neurocl.errors import NeuroclError
 from neurocl.storage.checkpoint import Checkpoint, write_checkpoint
-from neurocl.storage.history import LOG_FILE
+from neurocl.storage.history import LOG_FILE, read_tail
+from neurocl.system.pulse import PULSE
 
 
-@dataclass
 class Saver:
-    """`constants` is the part of the state that never changes: settings, fingerprint and model card.
+    """Every rank calls `start` and then `finish`, in step. The first rank writes.
 
-    The random state is the seed in the settings together with the step, as every generator is seeded from those.
+    `constants` is the part of the state that never changes: settings, fingerprint and model card. The random state is
+    the seed in the settings together with the step, as every generator is seeded from those.
     """
 
-    run: Path
-    backend: Backend
-    constants: dict[str, Any]
-    left_out: set[str]
+    def __init__(self, run: Path, backend: Backend, constants: dict[str, Any], left_out: set[str]) -> None:
+        self.run, self._backend, self._constants, self._left_out = run, backend, constants, left_out
+        self._writer = ThreadPoolExecutor(1, "saving")
+        self._write: Future[tuple[Checkpoint, float]] | None = None
+        # Kept from save to save: touching fresh memory costs more than the copy.
+        self._copies: dict[tuple[str, str], Tensor] = {}
 
-    def save(self, progress: Progress, hooks: Sequence[Hook]) -> Checkpoint:
-        state = {
-            **self.constants,
+    def _copied(self, kind: str, stream: NamedTensors) -> list[tuple[str, Tensor]]:
+        copies = []
+        for name, tensor in stream:
+            copy = self._copies.get((kind, name))
+            if copy is None or copy.shape != tensor.shape:
+                copy = self._copies[kind, name] = torch.empty(tensor.shape, dtype=tensor.dtype)
+            copies.append((name, copy.copy_(tensor.detach())))
+            PULSE.beat()
+        return copies
+
+    def start(self, progress: Progress, hooks: Sequence[Hook], background: bool) -> None:
+        """Training may go on once this returns, with another `progress`. In the `background`, a copy is written."""
+        changing = {
             "progress": asdict(progress),
-            "loss_scale": self.backend.scaler.state_dict(),
-            "hooks": {type(hook).__name__: hook.state_dict() for hook in hooks},
+            "loss_scale": self._backend.scaler.state_dict(),
+            "hooks": deepcopy({type(hook).__name__: hook.state_dict() for hook in hooks}),
         }
-        streams = {"weights": self.backend.weights(self.left_out), "optimizer": self.backend.optimizer_state()}
+        streams = {"weights": self._backend.weights(self._left_out), "optimizer": self._backend.optimizer_state()}
+        began = time.perf_counter()
 
-        def drain() -> None:
-            # Each tensor of a sharded model is a collective that all ranks must join, even after rank 0 has failed.
-            for stream in streams.values():
-                deque(stream, maxlen=0)
+        def write(tail: bytes, tensors: dict[str, Any]) -> tuple[Checkpoint, float]:
+            state = self._constants | changing
+            checkpoint = write_checkpoint(self.run, progress.step, not progress.evaluation_due, state, tail, tensors)
+            for hook in hooks:
+                if hook.tidies_up:
+                    hook.after_save(progress, checkpoint)
+            return checkpoint, time.perf_counter() - began
 
-        def write() -> Checkpoint:
-            history = self.run / LOG_FILE
+        if rank() == 0:
+            self._write = Future()
             try:
-                return write_checkpoint(
-                    self.run, progress.step, not progress.evaluation_due, state, history, {**streams}
-                )
-            finally:
-                drain()
+                tail = read_tail(self.run / LOG_FILE)
+                if background:
+                    copies = {kind: self._copied(kind, stream) for kind, stream in streams.items()}
+                    self._write = self._writer.submit(write, tail, copies)
+                else:
+                    # Copies of the weights, since safetensors refuses tensors that share memory.
+                    weights = ((name, tensor.to("cpu", copy=True)) for name, tensor in streams["weights"])
+                    self._write.set_result(write(tail, streams | {"weights": weights}))
+            except (NeuroclError, OSError) as error:
+                self._write.set_exception(error)
+        # Each tensor of a sharded model is a collective that all ranks must join, even after rank 0 has failed.
+        for stream in streams.values():
+            deque(stream, maxlen=0)
 
-        if rank() != 0:
-            drain()
-        return on_leaders(write)
+    @property
+    def has_ended(self) -> bool:
+        """On the first rank: whether `finish` would return, or raise, at once."""
+        return self._write is not None and self._write.done()
+
+    def finish(self) -> tuple[Checkpoint, float]:
+        """Wait for the write, and return the seconds that it took as well. Its failure is raised on every rank."""
+        write, self._write = self._write, None
+        return on_leaders(lambda: write.result())  # type: ignore[union-attr]
+
+    def close(self) -> None:
+        """A write that is under way still ends, whatever has stopped the run."""
+        self._writer.shutdown()
+        self._copies.clear()
 
 
 def restore(checkpoint: Checkpoint, backend: Backend, hooks: Sequence[Hook]) -> None:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -98,6 +98,10 @@ class Task(ABC):
     @abstractmethod
     def augment(self, batch: Batch) -> Batch:
         """Turn a loaded batch, now on the device, into the model's float32 inputs."""
+
+    def augmenting_ahead(self) -> Callable[[Batch], Batch] | None:
+        """On a GPU: what the feed's thread calls in place of `augment`, where waiting for the device stalls no step."""
+        return None
 
     @abstractmethod
     def loss(self, outputs: Any, targets: dict[str, Tensor], step: int) -> Loss:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from neurocl.engine.hook import Figures, Hook, Progress, Request
 from neurocl.engine.task import Batch
+from neurocl.storage.checkpoint import Checkpoint
 from neurocl.storage.status import STOP_FILE
 from neurocl.system.process import signalled
 
@@ -52,7 +53,7 @@ class TimeBudget(Hook):
         self._deadline, self._margin, self._now = deadline, margin, now
         self._assumed_save = state_bytes / _ASSUMED_BYTES_PER_SECOND
         self._recent_steps: deque[float] = deque(maxlen=20)
-        self._is_first_step = True
+        self._is_first_step, self._saves = True, 1
         self._longest: dict[str, float] = {}
 
     def after_step(self, progress: Progress, figures: Figures, batch: Batch) -> None:
@@ -61,13 +62,20 @@ class TimeBudget(Hook):
             self._recent_steps.append(progress.seconds["step"])
         self._is_first_step = False
 
+    def before_save(self, progress: Progress) -> None:
+        # A pause must first wait for this one.
+        self._saves = 2
+
+    def after_save(self, progress: Progress, checkpoint: Checkpoint) -> None:
+        self._saves = 1
+
     def _needed(self, progress: Progress) -> dict[str, float]:
         for action in {"evaluation", "save"} & set(progress.seconds):
             self._longest[action] = max(self._longest.get(action, 0), progress.seconds[action])
         return {
             "a step": max(self._recent_steps, default=progress.seconds.get("step", 0)),
             "an evaluation": self._longest.get("evaluation", 0),
-            "a save": self._longest.get("save", self._assumed_save),
+            "a save": self._saves * self._longest.get("save", self._assumed_save),
             "budget.margin": self._margin,
         }
 

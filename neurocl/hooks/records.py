@@ -58,7 +58,7 @@ class StatusFile(Hook):
 
     def start(self, progress: Progress) -> None:
         checkpoints = list_checkpoints(self._run)
-        self._began = time.time()
+        self._began, self._progress = time.time(), progress
         self._status = {
             "first_step": progress.step,
             "checkpoint": checkpoints[-1].path.name if checkpoints else None,
@@ -78,7 +78,7 @@ class StatusFile(Hook):
 
     def after_save(self, progress: Progress, checkpoint: Checkpoint) -> None:
         self._status["checkpoint"] = checkpoint.path.name
-        self._write(progress, "running")
+        self._write(self._progress, "running")
 
     def close(self, progress: Progress, outcome: Request | BaseException) -> None:
         if isinstance(outcome, BaseException):

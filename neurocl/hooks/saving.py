@@ -1,5 +1,6 @@
 """When to save, and which checkpoints to keep."""
 
+import math
 import time
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from neurocl.storage.checkpoint import Checkpoint, list_checkpoints
 
 class Saving(Hook):
     """Keeps the latest few, the best, and the milestones: after epoch 1 and every `milestone_epochs`."""
+
+    tidies_up = True
 
     def __init__(self, run: Path, settings: CheckpointSettings) -> None:
         self._run, self._settings = run, settings
@@ -28,6 +31,10 @@ class Saving(Hook):
             or (minutes is not None and time.monotonic() - self._last_save >= 60 * minutes)
         )
         return Request.SAVE if due else Request.NONE
+
+    def before_save(self, progress: Progress) -> None:
+        # The clock starts again when the write has ended.
+        self._last_save = math.inf
 
     def after_save(self, progress: Progress, checkpoint: Checkpoint) -> None:
         self._last_save = time.monotonic()

@@ -4,10 +4,15 @@ Each is the mean over the anchors that have a positive. With `anchors`, only tho
 are computed and the result is their share of that mean, so the shares of all ranks add up to the loss.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 ALL = slice(None)
+# Of the similarity matrix. Up to 1,448 views, that is all of it.
+BLOCK_ELEMENTS = 2**21
 # Finite, so that a row with nothing left in it has a zero gradient and not NaN.
 _LEFT_OUT = -1e30
 
@@ -29,36 +34,72 @@ def similarities(z: Tensor, temperature: float, anchors: slice = ALL) -> tuple[T
         return (z[anchors] / temperature) @ z.T, index[anchors, None] == index
 
 
-def _mean_over_positives(pair_losses: Tensor, positive: Tensor, labels: Tensor) -> Tensor:
-    per_anchor = pair_losses.masked_fill(~positive, 0).sum(1) / positive.sum(1).clamp(min=1)
+def _blocks(views: int, anchors: slice) -> list[slice]:
+    rows, size = range(views)[anchors], max(BLOCK_ELEMENTS // views, 1)
+    parts = [rows[start : start + size] for start in range(0, len(rows), size)] or [rows]
+    return [slice(part.start, part.stop, part.step) for part in parts]
+
+
+def _sum_over_blocks(part: Callable[[Tensor, slice], Tensor], z: Tensor, anchors: slice) -> Tensor:
+    """Only one block of rows is in memory at a time: the backward pass computes each again."""
+    if len(blocks := _blocks(len(z), anchors)) == 1:
+        return part(z, anchors)
+    parts = [checkpoint(part, z, rows, use_reentrant=False, preserve_rng_state=False) for rows in blocks]
+    return torch.stack(parts).sum()
+
+
+def _over_positives(pair_losses: Tensor, positive: Tensor) -> Tensor:
+    return (pair_losses.masked_fill(~positive, 0).sum(1) / positive.sum(1).clamp(min=1)).sum()
+
+
+def _anchors_with_positives(labels: Tensor) -> Tensor:
     ordered = labels.sort().values
     repeats = torch.searchsorted(ordered, ordered, right=True) - torch.searchsorted(ordered, ordered)
-    return per_anchor.sum() / (repeats > 1).sum().clamp(min=1)
+    return (repeats > 1).sum().clamp(min=1)
 
 
 def eps_sup_info_nce(
     z: Tensor, labels: Tensor, temperature: float = 0.1, epsilon: float = 0.0, *, anchors: slice = ALL
 ) -> Tensor:
     """Epsilon-SupInfoNCE (Barbano et al., arXiv 2211.05568): each positive against the negatives alone."""
-    s, own = similarities(z, temperature, anchors)
-    same = labels[anchors, None] == labels
-    negatives = s.masked_fill(same, _LEFT_OUT).logsumexp(1, keepdim=True)
-    return _mean_over_positives(torch.logaddexp(negatives - s, s.new_full((), -epsilon)), same & ~own, labels)
+
+    def part(z: Tensor, rows: slice) -> Tensor:
+        s, own = similarities(z, temperature, rows)
+        same = labels[rows, None] == labels
+        negatives = s.masked_fill(same, _LEFT_OUT).logsumexp(1, keepdim=True)
+        return _over_positives(torch.logaddexp(negatives - s, s.new_full((), -epsilon)), same & ~own)
+
+    return _sum_over_blocks(part, z, anchors) / _anchors_with_positives(labels)
 
 
 def sup_con(z: Tensor, labels: Tensor, temperature: float = 0.1, *, anchors: slice = ALL) -> Tensor:
     """SupCon: each positive against all other views."""
-    s, own = similarities(z, temperature, anchors)
-    others = s.masked_fill(own, _LEFT_OUT).logsumexp(1, keepdim=True)
-    return _mean_over_positives(others - s, (labels[anchors, None] == labels) & ~own, labels)
+
+    def part(z: Tensor, rows: slice) -> Tensor:
+        s, own = similarities(z, temperature, rows)
+        others = s.masked_fill(own, _LEFT_OUT).logsumexp(1, keepdim=True)
+        return _over_positives(others - s, (labels[rows, None] == labels) & ~own)
+
+    return _sum_over_blocks(part, z, anchors) / _anchors_with_positives(labels)
 
 
 def y_aware(z: Tensor, y: Tensor, temperature: float = 0.1, sigma: float = 5.0, *, anchors: slice = ALL) -> Tensor:
     """Every other view is a positive, weighted by a Gaussian of its distance in the continuous label `y [N]`."""
-    s, own = similarities(z, temperature, anchors)
-    distance = (y[anchors, None] - y).to(s.dtype) / sigma
-    weights = (-distance.square() / 2).masked_fill(own, _LEFT_OUT).softmax(1)
-    return -(weights * s.masked_fill(own, _LEFT_OUT).log_softmax(1)).sum() / len(z)
+
+    def part(z: Tensor, rows: slice) -> Tensor:
+        s, own = similarities(z, temperature, rows)
+        distance = (y[rows, None] - y).to(s.dtype) / sigma
+        weights = (-distance.square() / 2).masked_fill(own, _LEFT_OUT).softmax(1)
+        return -(weights * s.masked_fill(own, _LEFT_OUT).log_softmax(1)).sum()
+
+    return _sum_over_blocks(part, z, anchors) / len(z)
+
+
+@torch.no_grad()
+def nearest_other(z: Tensor, anchors: slice = ALL) -> Tensor:
+    """For each anchor, the index of the most similar other view."""
+    blocks = (similarities(z, 1.0, rows) for rows in _blocks(len(z), anchors))
+    return torch.cat([cosines.masked_fill(own, -2).argmax(1) for cosines, own in blocks])
 
 
 def mutual_top1(features: Tensor) -> float:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from neurocl.data.store import Store
+from neurocl.data.store.batches import read_volumes
 from neurocl.errors import NeuroclError
 
 _VOXELS_PER_BATCH = 4_000_000
@@ -14,11 +14,6 @@ _VOXELS_PER_BATCH = 4_000_000
 
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def read_volumes(store: Store, rows: Sequence[int]) -> Tensor:
-    """Float16 `[B, C, X, Y, Z]`, copied from the memory map."""
-    return torch.from_numpy(np.stack([store.voxels(row) for row in rows]))
 
 
 def require_finite(outputs: Tensor, store: Store, rows: Sequence[int]) -> Tensor:

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 from neurocl.errors import NeuroclError
 from neurocl.storage.atomic import remove_partial_files, sync
 from neurocl.storage.checksums import file_checksum, mismatch
-from neurocl.storage.history import read_tail
 from neurocl.system.pulse import PULSE
 
 if TYPE_CHECKING:
@@ -111,10 +110,10 @@ def write_checkpoint(
     step: int,
     evaluated: bool,
     state: dict[str, Any],
-    history: Path,
+    tail: bytes,
     tensors: dict[str, Iterable[tuple[str, "Tensor"]]],
 ) -> Checkpoint:
-    """Write under a temporary name, sync, then rename. Only one shard is in memory at a time."""
+    """Write under a temporary name, sync, then rename. `tail` is the log's. It holds one shard at a time."""
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
@@ -132,7 +131,7 @@ def write_checkpoint(
 
             (partial / "state.json").write_text(json.dumps(state))
             seal(partial / "state.json")
-            (partial / "history.jsonl").write_bytes(read_tail(history))
+            (partial / "history.jsonl").write_bytes(tail)
             seal(partial / "history.jsonl")
             for kind, stream in tensors.items():
                 for index, shard in enumerate(_shards(stream)):

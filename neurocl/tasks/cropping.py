@@ -10,8 +10,8 @@ from torch import Tensor
 
 from neurocl.config.settings import TaskSettings
 from neurocl.data.sampling.patches import cut
+from neurocl.data.store.batches import read_volumes
 from neurocl.models.encoders.base import Encoder
-from neurocl.models.inference import read_volumes
 from neurocl.tasks.encoder_task import EncoderTask
 
 log = logging.getLogger(__name__)

@@ -1,7 +1,7 @@
 """What the tasks share that feed augmented scans to an encoder."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -10,18 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from neurocl.augment.apply import augment
-from neurocl.augment.draw import Draw, draw_view
+from neurocl.augment.draw import Draw, draw_views
 from neurocl.augment.settings import AugmentSettings
 from neurocl.config.settings import Settings
 from neurocl.data.sampling.patches import cut
 from neurocl.data.sampling.sampler import Stream, random_for, shuffled_rows
 from neurocl.data.store import Store
+from neurocl.data.store.batches import read_volumes
 from neurocl.distributed.ranks import gather_lists, share
 from neurocl.engine.task import Batch, Task
 from neurocl.errors import NeuroclError
 from neurocl.models.encoders.base import Encoder
 from neurocl.models.encoders.settings import AnyEncoder
-from neurocl.models.inference import read_volumes
+from neurocl.models.encoders.tissue import count_ahead
 from neurocl.models.saved.card import NetworkCard
 
 _PICTURED = 4
@@ -70,13 +71,21 @@ class EncoderTask(Task):
         ].tolist()
 
     def draw(self, step: int, slot: int, turn: int | None = None) -> Draw:
-        rng = random_for(self.settings.run.seed, Stream.VIEW, step, slot)
-        turn = int(rng.integers(1 << 30)) if turn is None else turn
-        return draw_view(self.settings.augment, rng, self.shape, self.store.preprocessing.spacing, turn)
+        return self._draw_slots(step, [slot], None if turn is None else turn - slot)[0]
+
+    def _draw_slots(self, step: int, slots: Sequence[int], first_turn: int | None = None) -> list[Draw]:
+        """What `draw` gives for each slot, several times more quickly."""
+        generators = [random_for(self.settings.run.seed, Stream.VIEW, step, slot) for slot in slots]
+        own = (int(rng.integers(1 << 30)) for rng in generators)
+        turns = own if first_turn is None else (first_turn + slot for slot in slots)
+        return draw_views(self.settings.augment, generators, self.shape, self.store.preprocessing.spacing, turns)
 
     def load(self, step: int, slots: range) -> Batch:
         rows = self.rows(step, slots)
-        return Batch(rows, {"volumes": read_volumes(self.store, rows)}, {}, [self.draw(step, slot) for slot in slots])
+        # A plug-in may have its own `draw`.
+        is_plain = type(self).draw is EncoderTask.draw
+        draws = self._draw_slots(step, slots) if is_plain else [self.draw(step, slot) for slot in slots]
+        return Batch(rows, {"volumes": read_volumes(self.store, rows)}, {}, draws)
 
     def views(self, volumes: Tensor, draws: Sequence[Draw], shape: Sequence[int] | None = None) -> Tensor:
         """The draws applied to `volumes [B, C, X, Y, Z]`; with a `shape`, that much about their centres."""
@@ -84,6 +93,18 @@ class EncoderTask(Task):
 
     def augment(self, batch: Batch) -> Batch:
         return replace(batch, inputs={**batch.inputs, "volumes": self.views(batch.inputs["volumes"], batch.draws)})
+
+    def augmenting_ahead(self) -> Callable[[Batch], Batch] | None:
+        # A plug-in's `augment` may count on running in the loop's thread.
+        is_built_in = type(self).__module__.startswith("neurocl.")
+        skips = getattr(self.settings.model, "skip_background", False)
+        return self._augment_and_count if skips and is_built_in else None
+
+    def _augment_and_count(self, batch: Batch) -> Batch:
+        batch = self.augment(batch)
+        for views in (tensor for tensor in batch.inputs.values() if tensor.ndim >= 5):
+            count_ahead(views.flatten(0, -5), self.settings.model.stride(), batch.inputs.get("visible"))
+        return batch
 
     def central(self, rows: Sequence[int], device: torch.device) -> Tensor:
         """The middle `[B, C, *self.shape]` of each scan, in float32."""

@@ -5,6 +5,7 @@ import shutil
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from rich.filesize import decimal
 from torch import nn
 
@@ -12,6 +13,7 @@ from neurocl.engine.task import Task
 from neurocl.errors import counted
 from neurocl.hooks.tensorboard import MOST_PICTURES
 from neurocl.optim.build import parameter_groups
+from neurocl.registry import ENCODERS
 from neurocl.storage.history import TAIL_BYTES
 from neurocl.training.doctor import existing_folder
 
@@ -54,17 +56,27 @@ class DiskUse:
         return f"The run {' and '.join(problems)}. {remedy} to save disk." if problems else None
 
 
-def _state_bytes(task: Task, model: nn.Module) -> int:
-    optim, left_out = task.settings.optim, task.rebuilt_weights(model)
-    weights = {name: tensor.nbytes for name, tensor in model.state_dict().items() if name not in left_out}
-    sizes, entry = [*weights.values()], _ENTRY + sum(map(len, weights)) // len(weights)
+def model_without_storage(task: Task) -> nn.Module:
+    """A login node may not have the memory. A user's network may need real values for its trial pass."""
+    with torch.device("meta" if task.settings.model.name in ENCODERS.built_in else "cpu"):
+        return task.build_model()
+
+
+def moment_sizes(task: Task, model: nn.Module) -> list[int]:
+    """The bytes of each tensor of the optimizer's state."""
+    optim, sizes = task.settings.optim, []
+    moments = {"sgd": bool(optim.momentum), "rmsprop": 1 + bool(optim.momentum)}
     for group in parameter_groups(model, optim):
-        moments = {"sgd": bool(optim.momentum), "rmsprop": 1 + bool(optim.momentum)}.get(
-            optim.name, 2 - group["hidden"]
-        )
-        sizes += [weight.nbytes for weight in group["params"]] * moments
+        sizes += [weight.nbytes for weight in group["params"]] * moments.get(optim.name, 2 - group["hidden"])
         # Each weight's count of steps.
         sizes += [4] * len(group["params"]) * (optim.name != "sgd")
+    return sizes
+
+
+def _state_bytes(task: Task, model: nn.Module) -> int:
+    left_out = task.rebuilt_weights(model)
+    weights = {name: tensor.nbytes for name, tensor in model.state_dict().items() if name not in left_out}
+    sizes, entry = [*weights.values(), *moment_sizes(task, model)], _ENTRY + sum(map(len, weights)) // len(weights)
     return sum(sizes) + entry * len(sizes)
 
 

@@ -47,6 +47,7 @@ FREE = (
     "train.device",
     "train.precision",
     "train.zero",
+    "train.collectives",
     "train.compile",
     "train.overflow_replays",
     "train.max_skipped_steps",

@@ -6,20 +6,18 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from neurocl.config.settings import Settings
 from neurocl.data.store import open_store
 from neurocl.engine.backend.zero_config import complete_zero_config, find_zero_config
 from neurocl.errors import NeuroclError
-from neurocl.registry import ENCODERS, HOOKS
+from neurocl.registry import HOOKS
 from neurocl.slurm.client import queue, queued_job
 from neurocl.slurm.options import Allocation
 from neurocl.slurm.script import write_script
 from neurocl.storage.atomic import write_text
 from neurocl.storage.checkpoint import Checkpoint, DamagedCheckpoint, list_checkpoints
 from neurocl.storage.claim import owner_of
-from neurocl.training.disk import disk_use
+from neurocl.training.disk import disk_use, model_without_storage
 from neurocl.training.resolve import resolve_alone, resolve_with_parent, task_of
 from neurocl.training.resume import check_folder, check_same_data, check_same_run, constant_state, starting_progress
 from neurocl.training.stores import as_trained
@@ -73,10 +71,7 @@ def _work_left(keys: Mapping[str, Any], allocation: Allocation) -> str | None:
     task = task_of(keys)(settings, as_trained(open_store(settings.data.store or made), settings, checkpoint))
     if checkpoint:
         check_same_data(checkpoint, task)
-    # Without storage, which a login node may not have. A user's network may need real values for its trial pass.
-    with torch.device("meta" if settings.model.name in ENCODERS.built_in else "cpu"):
-        model = task.build_model()
-    disk = disk_use(task, model, constant_state(task, checkpoint, parent))
+    disk = disk_use(task, model_without_storage(task), constant_state(task, checkpoint, parent))
     if warning := disk.warning(task):
         log.warning("%s", warning)
     return None if starting_progress(task, checkpoint).finished else f"Disk: {disk}"

@@ -2,7 +2,6 @@
 
 import resource
 import sys
-import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -49,9 +48,8 @@ def _memory(device: torch.device) -> Finding:
 
 
 def _saving(loop: Loop) -> list[Finding]:
-    began = time.perf_counter()
-    checkpoint = loop.saver.save(loop.progress, ())
-    seconds = time.perf_counter() - began
+    loop.saver.start(loop.progress, (), background=False)
+    checkpoint, seconds = loop.saver.finish()
     each = on_leaders(lambda: sum(file.stat().st_size for file in checkpoint.path.iterdir()))
     use = replace(disk_use(loop.task, loop.backend.model, {}), checkpoint=each)
     text = f"{decimal(each)}, saved in {seconds:.2g} s; the run takes {use}"

@@ -29,6 +29,8 @@ GPUS = torch.cuda.device_count()
 PRECISION = "bf16" if GPUS and torch.cuda.get_device_capability()[0] >= 8 else "fp32"
 # A GPU's first calls tune kernels and fill the peer's queue of batches.
 GPU_WARM_UP, REPEATS = 60, 10 if GPUS else 1
+# Whether MONAI transforms on the GPU.
+FEEDS = {"monai": False, **({"monai, GPU transforms": True} if GPUS else {})}
 
 _work: Callable[[], object]
 
@@ -54,29 +56,44 @@ def _time_work() -> float:
     return seconds(lambda: [_work() for _ in range(REPEATS)]) / REPEATS
 
 
-def _process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, get_context("spawn"), _confine)
+def _process(confined: bool = True) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, get_context("spawn"), _confine if confined else None)
 
 
-def alone(name: str, *arguments: object) -> object:
-    with _process() as process:
+def alone(name: str, *arguments: object, confined: bool = True) -> dict:
+    with _process(confined) as process:
         return process.submit(_call, name, *arguments).result()
 
 
 class Benchmark:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.results, self._processes = folder, {"details": {}}, [_process() for _ in range(3)]
+    def __init__(self, folder: Path, source: Callable[[str], Path]) -> None:
+        self.folder, self._source, self.results = folder, source, {"details": {}}
+        self._processes: list[ProcessPoolExecutor] = []
+
+    def ready(self, work: w.Workload) -> w.Workload:
+        """Prepares its store."""
+        if not (store := self.folder / work.store).exists():
+            source, spacing, shape = w.STORES[work.store]
+            prepare([self._source(source)], store, spacing=spacing, shape=shape)
+        return work
 
     def in_turn(self, work: w.Workload, contenders: dict[str, tuple]) -> dict[str, list[float]]:
         """Views per second in each round. Each contender has a process, and only one runs at a time."""
+        self._processes += [_process() for _ in range(len(contenders) - len(self._processes))]
         processes = dict(zip(contenders, self._processes, strict=False))
         for name, process in processes.items():
-            process.submit(_set_up, GPU_WARM_UP if GPUS else work.warm_up, *contenders[name]).result()
+            warm_up = GPU_WARM_UP if GPUS else max(work.warm_up, "compiled" in name)
+            process.submit(_set_up, warm_up, *contenders[name]).result()
         rounds = [
             {name: work.views / process.submit(_time_work).result() for name, process in processes.items()}
             for _ in range(work.rounds)
         ]
         return {name: [rates[name] for rates in rounds] for name in contenders}
+
+    def fastest_peer(self, key: str, rates: dict[str, list[float]]) -> list[float]:
+        settings = {name: spread(own)["median"] for name, own in rates.items() if name.startswith("monai")}
+        self.note(f"{key}_peer_settings", settings)
+        return rates[max(settings, key=settings.get)]
 
     def compare(self, key: str, ours: list[float], theirs: list[float]) -> None:
         ratio = spread([own / other for own, other in zip(ours, theirs, strict=True)])
@@ -96,40 +113,78 @@ class Benchmark:
         return json.loads(out.read_text())
 
     def augment(self) -> None:
-        names = {"ours": "ours.neurocl", "monai": "peer.monai", "torchio": "peer.torchio"}
-        rates = self.in_turn(w.AUGMENT, {k: (f"{v}_augmentation", w.AUGMENT, self.folder) for k, v in names.items()})
-        self.compare("augment_vs_monai", rates["ours"], rates["monai"])
+        work = self.ready(w.AUGMENT)
+        contenders = {
+            "ours": ("ours.neurocl_augmentation", work, self.folder),
+            "torchio": ("peer_data.torchio_augmentation", work, self.folder),
+            **{name: ("peer_data.monai_augmentation", work, self.folder, on) for name, on in FEEDS.items()},
+        }
+        rates = self.in_turn(work, contenders)
+        self.compare("augment_vs_monai", rates["ours"], self.fastest_peer("augment", rates))
         self.compare("augment_vs_torchio", rates["ours"], rates["torchio"])
 
     def steps(self, name: str) -> None:
-        work, rest = w.STEPS[name], (self.folder, PRECISION)
-        contenders = {"ours": ("ours.neurocl_step", work, *rest), "monai": ("peer.monai_step", work, *rest)}
+        work, rest = self.ready(w.STEPS[name]), (self.folder, PRECISION)
+        ours = {name: work}
         if work.skip_background:
-            contenders["all"] = ("ours.neurocl_step", replace(work, skip_background=False), *rest)
+            ours[f"{name}_all_patches"] = replace(work, skip_background=False)
+        if name == "vit_2mm":
+            ours[f"{name}_compiled"] = replace(work, compile=True)
+        contenders = {key: ("ours.neurocl_step", own, *rest) for key, own in ours.items()}
+        for feed, on_gpu in FEEDS.items():
+            contenders[feed] = ("peer.monai_step", work, *rest, on_gpu)
+            contenders[f"{feed}, compiled"] = ("peer.monai_step", replace(work, compile=True), *rest, on_gpu)
         rates = self.in_turn(work, contenders)
-        self.compare(f"{name}_vs_monai", rates["ours"], rates["monai"])
-        if work.skip_background:
-            self.compare(f"{name}_all_patches_vs_monai", rates["all"], rates["monai"])
-            ours = self._processes[0]
-            operations = ours.submit(_call, "scale.vit_operations", work, self.folder).result()
-            peak = ours.submit(_call, "scale.matmul_rate", PRECISION).result()
-            achieved = operations * spread(rates["ours"])["median"]
+        peer = self.fastest_peer(name, rates)
+        for key in ours:
+            self.compare(f"{key}_vs_monai", rates[key], peer)
+        if name.startswith("vit"):
+            operations = self._processes[0].submit(_call, "scale.vit_operations", work, self.folder).result()
+            peak = self._processes[0].submit(_call, "scale.matmul_rate", PRECISION).result()
+            achieved = operations * spread(rates[name])["median"]
             self.note(f"{name}_matmul", {"peak_flops": peak, "achieved_flops": achieved, "share": achieved / peak})
+
+    def _ratio(self, key: str, figures: dict) -> None:
+        self.results[key] = figures["ratio"]["median"]
+        self.note(key, figures)
+
+    def feed(self) -> None:
+        self._ratio("feed_vs_memcpy", alone("stalls.feed", self.ready(w.FEED), self.folder))
+        self._ratio("feed_distinct_vs_memcpy", alone("stalls.feed", w.FEED_DISTINCT, self.folder))
+        self.note("augment_launches", counts := alone("stalls.augment_launches", self.ready(w.AUGMENT), self.folder))
+        self.results["augment_launches"] = max(count["operations"] for count in counts.values())
+
+    def saves(self) -> None:
+        # The writer has a core of its own, as it has beside a GPU.
+        figures = alone("stalls.saves", self.ready(w.VIT_B), self.folder, PRECISION, confined=False)
+        self._ratio("save_stall_ratio", figures)
+
+    def loss(self) -> None:
+        self.note("loss_8192_gb", figures := alone("scale.large_loss", self.folder, PRECISION))
+        self.results["loss_8192_gb"] = figures["extra_peak_bytes"] / 1e9
+
+    def plan(self) -> None:
+        for name, (work, changes) in w.PLANNED.items():
+            self.note(f"plan_{name}", alone("planned.memory", self.ready(work), self.folder, PRECISION, changes))
+        errors = (self.results["details"][f"plan_{name}"]["error"] for name in w.PLANNED)
+        self.results["plan_memory_error"] = max(errors, key=abs)
 
     def ranks(self) -> None:
         if GPUS == 1:
             return self.note("two_ranks_vs_one", "needs two GPUs")
-        one, two = (self.launch(ranks, "large_loss", "step_rate") for ranks in (1, 2))
+        self.ready(w.VIT_2MM)
+        one, two = (self.launch(ranks, "step_rate") for ranks in (1, 2))
         self.results["two_ranks_vs_one"] = ratio = two["step_rate"]["median"] / one["step_rate"]["median"]
         self.note("two_ranks_vs_one", {"ratio": ratio, "one": one["step_rate"], "two": two["step_rate"]})
-        self.note("loss_8192", [one["large_loss"], two["large_loss"]])
 
     def sharding(self) -> None:
+        self.ready(w.VIT_B)
         stages = self.launch(1 if GPUS == 1 else 2, *(f"state_bytes:{stage}" for stage in range(4)))
         for name, figures in zip(("ddp", "zero1", "zero2", "zero3"), stages.values(), strict=True):
             self.note(f"vit_b_bytes_{name}", figures)
 
     def caching(self) -> None:
+        self.ready(w.VIT_2MM)
         small = alone("scale.cached_step", self.folder, PRECISION, 16, 3)
         large = alone("scale.cached_step", self.folder, PRECISION, 256, 3 if GPUS else 1)
         # Before and after, since a shared machine's speed drifts.
@@ -141,27 +196,28 @@ class Benchmark:
         self.note("caching", {"16_views": small, "256_views": large})
 
     def costs(self) -> None:
-        for name in ("loop_overhead", "checkpoint_time"):
-            self.note(name, self._processes[0].submit(_call, f"scale.{name}", self.folder, PRECISION).result())
+        self.ready(w.STEPS["small"])
+        self.note("loop_overhead", alone("scale.loop_overhead", self.folder, PRECISION))
 
 
 def main() -> None:
-    parts = ["augment", *w.STEPS, "costs", "caching", "ranks", "sharding"]
+    parts = ["feed", "saves", "loss", "plan", "augment", *w.STEPS, "costs", "caching", "ranks", "sharding"]
     default_data = os.environ.get("NEUROCL_TEST_DATA", HERE.parents[2] / "shared" / "data")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, required=True)
-    parser.add_argument("--data", type=Path, default=default_data, help="holds ixi_2mm/t1 and mslesseg_mni_1mm")
-    parser.add_argument("--scans", type=Path, help="your own skull-stripped T1s, at least 16, instead of --data")
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--data", type=Path, default=default_data, help="holds the folders of workloads.STORES")
+    parser.add_argument("--scans", type=Path, help="your own skull-stripped T1s, at least 128, instead of --data")
+    parser.add_argument("--only", nargs="+", choices=parts, default=[*parts])
     options, began = parser.parse_args(), time.time()
     if not options.scans and not options.data.is_dir():
         parser.error(f"no scans at {options.data}; give --data or --scans")
+    if options.scans and "segmentation" in options.only:
+        print("--scans have no labels, so segmentation is left out.")
+        options.only.remove("segmentation")
     if not GPUS:
         os.environ["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as folder:
-        for name, (source, spacing, shape) in w.STORES.items():
-            prepare([options.scans or options.data / source], Path(folder) / name, spacing=spacing, shape=shape)
-        benchmark = Benchmark(Path(folder))
+        benchmark = Benchmark(Path(folder), lambda source: options.scans or options.data / source)
         machine = {"device": torch.cuda.get_device_name() if GPUS else "cpu, one core each", "precision": PRECISION}
         benchmark.note("machine", machine | {name: version(name) for name in ("torch", "monai", "torchio")})
         for part in options.only:

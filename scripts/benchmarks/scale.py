@@ -16,9 +16,7 @@ from neurocl.distributed.gather import gather_with_grad
 from neurocl.distributed.ranks import gather_lists, rank, share, world_size
 from neurocl.engine.backend.launch import join_ranks, leave_ranks
 from neurocl.losses import eps_sup_info_nce, sup_con
-from neurocl.storage.atomic import sync
-
-VIT_B = w.Workload("ixi_4mm", "vit-base", 2, 2)
+from neurocl.losses.contrastive import nearest_other
 
 
 def matmul_rate(precision: str) -> float:
@@ -69,21 +67,6 @@ def loop_overhead(folder: Path, precision: str) -> dict:
     return spread([ratio - 1 for ratio in ratios[2:]])
 
 
-def checkpoint_time(folder: Path, precision: str) -> dict:
-    loop = start_loop(VIT_B, folder, precision)
-    saves, writes, plain = [], [], folder / "plain"
-    loop.step()
-    for _ in range(3):
-        loop.progress.step += 1
-        made = []
-        saves.append(seconds(lambda made=made: made.append(loop.saver.save(loop.progress, loop.hooks))))
-        content = b"".join(path.read_bytes() for path in made[0].path.iterdir())
-        writes.append(seconds(lambda content=content: (plain.write_bytes(content), sync(plain))))
-        made[0].remove()
-        plain.unlink()
-    return {"bytes": len(content), "save_seconds": spread(saves), "plain_write_seconds": spread(writes)}
-
-
 def _live_tensor_bytes() -> int:
     gc.collect()
     tensors = [found for found in gc.get_objects() if type(found) in (torch.Tensor, torch.nn.Parameter)]
@@ -94,7 +77,7 @@ def _live_tensor_bytes() -> int:
 
 def state_bytes(folder: Path, precision: str, stage: str) -> dict:
     """Every tensor alive at the end of a backward pass, once AdamW's moments exist."""
-    loop = start_loop(VIT_B, folder, precision, {"train.zero": None if stage == "0" else stage})
+    loop = start_loop(w.VIT_B, folder, precision, {"train.zero": None if stage == "0" else stage})
     loop.step()
     sizes = []
 
@@ -118,14 +101,17 @@ def step_rate(folder: Path, precision: str) -> dict:
     return spread([work.views / seconds(loop.step) for _ in range(4)][1:])
 
 
-def large_loss(folder: Path, precision: str) -> dict:
-    """Gather, loss and backward at 8,192 views."""
-    device, mine = join_ranks(zero=False), share(8192)
-    z, labels = torch.randn(len(mine), 128, device=device, requires_grad=True), torch.arange(8192, device=device) // 2
+def large_loss(folder: Path, precision: str, views: int = 8192) -> dict:
+    """Gather, top-1, loss and backward."""
+    device, mine = join_ranks(zero=False), share(views)
+    z, labels = torch.randn(len(mine), 128, device=device, requires_grad=True), torch.arange(views, device=device) // 2
     anchors, before = slice(mine.start, mine.stop), peak_bytes()
-    times = [
-        seconds(lambda: eps_sup_info_nce(gather_with_grad(z), labels, anchors=anchors).backward()) for _ in range(3)
-    ]
+
+    def step() -> None:
+        nearest_other(everyone := gather_with_grad(z), anchors)
+        eps_sup_info_nce(everyone, labels, anchors=anchors).backward()
+
+    times = [seconds(step) for _ in range(3)]
     return {"ranks": world_size(), "seconds": spread(times), "extra_peak_bytes": peak_bytes() - before}
 
 

@@ -16,6 +16,10 @@ class Workload:
     views_per_subject: int
     width: int | None = None
     skip_background: bool = False
+    task: str = "contrastive"
+    # Of segmentation; its network is a SegResNet.
+    patch: tuple[int, int, int] | None = None
+    compile: bool = False
     rounds: int = 3
     warm_up: int = 1  # on a CPU, where the first step claims the memory
 
@@ -37,22 +41,35 @@ class Workload:
             "data.store": folder / self.store,
             "run.dir": folder / "runs" / run,
             "model.name": self.model,
-            "model.width": self.width,
-            "model.skip_background": self.skip_background,
+            "task.name": self.task,
+            "train.batch_size": self.views,
+            "train.steps": 10_000,
+            "train.precision": precision,
+            "train.compile": self.compile,
+            "optim.name": "adamw",
+            "checkpoint.milestone_epochs": None,
+            **self._task_keys(),
+        }
+
+    def _task_keys(self) -> dict[str, object]:
+        if self.task == "segmentation":
+            return {"task.patch": self.patch, "model.filters": self.width}
+        model = {"model.width": self.width, "model.skip_background": self.skip_background}
+        if self.task == "masked":
+            return model
+        return model | {
             "task.loss": "sup_con",
             "task.train_fraction": 1,
             "sampler.scans_as_subjects": True,
             "sampler.views_per_subject": self.views_per_subject,
-            "train.batch_size": self.views,
-            "train.steps": 10_000,
-            "train.precision": precision,
-            "optim.name": "adamw",
         }
 
 
 # name: (folder of the data, spacing, shape)
 STORES = {
     "ixi_4mm": ("ixi_2mm/t1", 4.0, (48, 56, 48)),
+    "ixi_2mm": ("ixi_2mm/t1", 2.0, (91, 109, 91)),
+    "hippocampus": ("msd_hippocampus", 1.0, None),
     "stripped_2mm": ("mslesseg_mni_1mm", 2.0, (91, 109, 91)),
     "stripped_1mm": ("mslesseg_mni_1mm", 1.0, (182, 218, 182)),
 }
@@ -64,4 +81,20 @@ STEPS = {
     "resnet": Workload("stripped_2mm", "resnet18", 2, 2),
     "vit_2mm": VIT_2MM,
     "vit_1mm": replace(VIT_2MM, store="stripped_1mm", subjects=2, rounds=2, warm_up=0),
+    "masked": replace(VIT_2MM, task="masked"),
+    "segmentation": Workload(
+        "hippocampus", "segresnet", 4, 1, width=16, task="segmentation", patch=(32, 32, 32), rounds=5
+    ),
+}
+FEED = Workload("ixi_2mm", "vit-tiny", 64, 2)
+VIT_B = Workload("ixi_4mm", "vit-base", 2, 2)
+FEED_DISTINCT = Workload("ixi_2mm", "vit-tiny", 128, 1, task="masked")
+# The plan's memory is checked on these, with further keys.
+PLANNED = {
+    "vit": (replace(VIT_2MM, skip_background=False), {}),
+    "vit_skipping_chunks": (replace(VIT_2MM, views_per_subject=4), {"train.chunk_size": 8}),
+    "vit_recomputed": (replace(VIT_2MM, skip_background=False), {"model.activation_checkpointing": True}),
+    "masked": (STEPS["masked"], {}),
+    "resnet": (STEPS["small"], {}),
+    "segmentation": (STEPS["segmentation"], {}),
 }

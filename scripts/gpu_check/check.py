@@ -16,8 +16,11 @@ from typing import Any
 import torch
 
 from gpu_check.stages import STAGES
+from neurocl.data.images.volumes import read_volume
 from neurocl.data.prepare.pipeline import prepare
+from neurocl.data.store.native import write_nifti
 from neurocl.data.synthetic import write_cohort
+from neurocl.data.tables.files import read_table, write_table
 from neurocl.distributed.ranks import on_leaders, world_size
 from neurocl.engine.backend.launch import join_ranks, leave_ranks
 from neurocl.errors import NeuroclError
@@ -74,6 +77,19 @@ class Check:
             return path
 
         return on_leaders(make)
+
+    def labelled_store(self) -> Path:
+        """Synthetic heads, whose brightest tissue is the label."""
+        if not (path := self.scratch / "labelled").exists():
+            folder, spacing = path.with_suffix(".scans"), 8.0 if self.rehearsal else 1.5
+            table = read_table(write_cohort(folder, subjects=4, visits=1))
+            table["segmentation"] = [f"labels-{row}.nii" for row in range(len(table))]
+            for scan, labels in zip(table["path"], table["segmentation"], strict=True):
+                array, affine = read_volume(folder / scan)
+                write_nifti(folder / labels, (array > 0.7 * array.max()).astype("u1"), affine)
+            write_table(table, folder / "labelled.tsv")
+            prepare([folder / "labelled.tsv"], path.with_suffix(".new"), spacing=spacing).path.rename(path)
+        return path
 
     def tiny_store(self) -> Path:
         return self.store("tiny", 12.0, (16, 20, 16), subjects=30)

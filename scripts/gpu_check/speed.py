@@ -1,8 +1,9 @@
 """Throughput of the shipped recipes through the real loop, with its hooks."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -78,12 +79,12 @@ def _operations_per_view(loop: Loop) -> float:
     return counter.get_total_flops()
 
 
-def _measure(check: Check, recipe: str, spacing: float, views: int) -> dict[str, Any]:
+def _measure(check: Check, recipe: str, spacing: float, views: int, changes: Mapping[str, Any] = {}) -> dict[str, Any]:
     keys = read_arguments([recipe]) | (_TOY_MODELS[recipe] if check.rehearsal else {})
     keys |= {"data.store": _store(check, spacing), "run.dir": check.folder / str(views), "train.epochs": 10_000}
     keys |= {"train.batch_size": views, "train.precision": _precision(check), "task.train_fraction": 1}
     keys |= {"sampler.scans_as_subjects": True, "sampler.views_per_subject": views // SUBJECTS}
-    with _started(keys) as loop:
+    with _started(keys | dict(changes)) as loop:
         count, waits, skips = _steps_to_time(check, loop.step), [], []
         if not check.rehearsal:
             # cuDNN's search for kernels borrows much more memory than a step needs.
@@ -138,24 +139,57 @@ def scaling(check: Check) -> None:
     vit_2mm(check)
 
 
-def against_monai(check: Check) -> None:
+def _workloads(check: Check) -> dict[str, Workload]:
+    store, batch = _store(check, 2.0).name, (2, 2) if check.rehearsal else (SUBJECTS, 4)
+    width, patch = (8, (16, 16, 16)) if check.rehearsal else (16, (96, 96, 96))
+    labelled = check.labelled_store().name
+    return {
+        "vit-small": (vit := Workload(store, "vit-small", *batch)),
+        "resnet18": Workload(store, "resnet18", *batch, width=2 if check.rehearsal else None),
+        "masked": replace(vit, task="masked"),
+        "segmentation": Workload(labelled, "segresnet", 2, 1, width, task="segmentation", patch=patch),
+    }
+
+
+def _peer_rate(check: Check, work: Workload, precision: str, gpu_transforms: bool) -> float:
     # Here, so that a peer that does not load fails only its own stage.
     import peer
 
+    step = peer.monai_step(work, check.scratch, precision, gpu_transforms)
+    # Each of the peer's workers loads two batches ahead, and those must be used up first.
+    return work.views / _seconds_each(step, _steps_to_time(check, step, 2 * allowed_cores() + WARM_UP))
+
+
+def against_monai(check: Check, names: tuple[str, ...] = ("vit-small", "resnet18")) -> None:
+    """The peer takes its faster way to transform, and then `torch.compile` if that helps."""
     # The peer has no loss scaling, so it cannot run in fp16.
-    store, precision = _store(check, 2.0), _precision(check).replace("fp16", "fp32")
-    for model in ("vit-small", "resnet18"):
-        with check.attempt(model):
-            toy = {"width": 2} if check.rehearsal and model == "resnet18" else {}
-            work = Workload(store.name, model, *((2, 2) if check.rehearsal else (SUBJECTS, 4)), **toy)
-            with _started(work.keys(store.parent, f"peer-{model}", precision)) as loop:
+    precision = _precision(check).replace("fp16", "fp32")
+    for name in names:
+        with check.attempt(name):
+            work = _workloads(check)[name]
+            with _started(work.keys(check.scratch, f"peer-{name}", precision)) as loop:
                 ours = work.views / _seconds_each(loop.step, _steps_to_time(check, loop.step))
-            # Each of the peer's workers loads two batches ahead, and those must be used up first.
-            step = peer.monai_step(work, store.parent, precision)
-            theirs = work.views / _seconds_each(step, _steps_to_time(check, step, 2 * allowed_cores() + WARM_UP))
-            del step
-            rates = {"views_per_second": ours, "peer_views_per_second": theirs, "ratio": ours / theirs}
-            check.report(model, **rates, batch=work.views, precision=precision)
+            rates = {"workers": _peer_rate(check, work, precision, False)}
+            if not check.rehearsal:
+                rates["gpu_transforms"] = _peer_rate(check, work, precision, True)
+                on_gpu = rates["gpu_transforms"] > rates["workers"]
+                rates["compiled"] = _peer_rate(check, replace(work, compile=True), precision, on_gpu)
+            theirs = max(rates.values())
+            figures = {"views_per_second": ours, "peer_views_per_second": theirs, "ratio": ours / theirs}
+            check.report(name, **figures, peer=max(rates, key=rates.get), batch=work.views, precision=precision)
+
+
+dense_against_monai = partial(against_monai, names=("masked", "segmentation"))
+
+
+def compiling(check: Check) -> None:
+    """ViT-B at 2 mm again: compiled, skipping the background, and both."""
+    for skips, compiles in ((True, False),) if check.rehearsal else ((False, True), (True, False), (True, True)):
+        name = "-".join(["skipping"] * skips + ["compiled"] * compiles)
+        changes = {"model.skip_background": skips, "train.compile": compiles, "run.dir": check.folder / name}
+        with check.attempt(name):
+            views = 2 * SUBJECTS if check.rehearsal else 128
+            check.report(name, **_measure(check, "pretrain-vit-b", 2.0, views, changes))
 
 
 def group_norm(check: Check) -> None:

@@ -20,6 +20,9 @@ STAGES = {
     "vit_1mm": Stage("speed.vit_1mm", "the same at 1 mm"),
     "resnet": Stage("speed.resnet", "the same of ResNet-18 at 2 mm"),
     "peer": Stage("speed.against_monai", "whole steps against a MONAI script"),
+    "peer_dense": Stage("speed.dense_against_monai", "the same of masked pretraining and of segmentation"),
+    "host": Stage("host.measure", "the feed, augmentation's operations, the loss's memory, saves, and the plan"),
+    "compile": Stage("speed.compiling", "ViT-B at 2 mm, compiled and skipping the background"),
     "scaling": Stage("speed.scaling", "ViT-B at 2 mm on all GPUs", on_all_gpus=True),
     "norm": Stage("speed.group_norm", "the lean group normalisation against torch's"),
 }

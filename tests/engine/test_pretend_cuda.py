@@ -21,6 +21,8 @@ VARIANTS = {
     "resnet": ("contrastive", RESNET | {"augment.preset": "strong"}),
     "batch_norm": ("contrastive", RESNET | {"model.norm": "batch"}),
     "skipping": ("contrastive", {"model.skip_background": True, "model.drop_path": 0.1}),
+    "skipping_packed": ("contrastive", {"model.skip_background": True, "model.width": 24, "train.chunk_size": 4}),
+    **{f"skipping_{task}": (task, {"model.skip_background": True}) for task in ("masked", "hybrid", "distillation")},
     "cached": ("contrastive", {"train.chunk_size": 4}),
     "fp16": ("contrastive", {"train.precision": "fp16"}),
     "muon": ("contrastive", {"optim.name": "muon", "task.loss": "y_aware", "task.target": "age"}),
@@ -43,7 +45,7 @@ VARIANTS = {
 CASES = {name: (name, {}) for name in TASK_NAMES} | VARIANTS
 # A step waits for the device once, to read its figures. These cases wait more often, for the reason given.
 MORE_WAITS = {
-    "skipping": (3, "the host needs the longest view, the views' lengths and the tokens' places"),
+    "skipping_distillation": (1, "hiding the student's patches changes which of them hold tissue"),
     "promptable": (4, "each of SAM's two blocks looks its relative positions up with two indices on the host"),
 }
 PROMPTS = {"promptable": ("--point", 7, 11, 6)}

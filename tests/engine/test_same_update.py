@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from neurocl.models.encoders.packing import Packing
 from neurocl.training.run import train
 from tests.launching import on_ranks
 from tests.runs import (
@@ -33,6 +34,7 @@ RECIPES = {
     "scheduled": {"optim.schedule": "cosine", "optim.warmup_steps": 2, "train.steps": 5, "optim.weight_decay": 0.1},
     "y_aware": {"task.loss": "y_aware", "task.target": "age"},
     "batch_norm": RESNET | {"model.norm": "batch", "train.steps": 1},
+    "skipping": {"model.skip_background": True, "model.patch_size": 3},
     "recomputed": {"model.activation_checkpointing": True, "model.skip_background": True, "model.patch_size": 4},
 }
 BACKENDS = {"ddp": {}, **{name: {"train.zero": name} for name in ("zero1", "zero2", "zero3", "zero3_offload")}}
@@ -75,8 +77,17 @@ def two_ranks(keys):
         changes = BACKENDS[backend] | CACHED | {"train.precision": precision}
         for recipe in ("one_step", "vit"):
             cases[recipe, backend, precision] = keys(f"{backend}-{precision}", recipe, changes)
+    for backend in BACKENDS:
+        changes = BACKENDS[backend] | CACHED | {"train.collectives": "bf16"}
+        cases["one_step", backend, "rounded"] = keys(f"{backend}-rounded", "one_step", changes)
     assert on_ranks(train_each, cases) == [{}, {}]
     return cases
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_collectives_in_bf16_cost_one_rounding(two_ranks, reference, backend):
+    print(error := update_error(two_ranks["one_step", backend, "rounded"], reference("one_step")))
+    assert 1e-3 < error < 2 * torch.finfo(torch.bfloat16).eps
 
 
 @pytest.mark.parametrize(("recipe", "backend", "cached"), TWO_RANKS)
@@ -110,11 +121,12 @@ def test_caching_in_one_process(keys, reference, recipe):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on a CPU")
-def test_compiling_changes_no_update(keys, reference):
-    graphs = counters["stats"]["unique_graphs"]
-    train(case := keys("compiled", "vit", {"train.compile": True}))
-    assert counters["stats"]["unique_graphs"] > graphs
-    assert_same_update(case, reference("vit"))
+def test_compiling_changes_no_update_and_needs_two_graphs_for_any_count_of_tokens(keys, reference, monkeypatch):
+    graphs, totals, pack = counters["stats"]["unique_graphs"], set(), Packing.pack
+    monkeypatch.setattr(Packing, "pack", lambda self, x: totals.add(sum(self.counts)) or pack(self, x))
+    train(case := keys("compiled", "skipping", {"train.compile": True}))
+    assert counters["stats"]["unique_graphs"] == graphs + 2 and len(totals) > 1
+    assert_same_update(case, reference("skipping"))
 
 
 def test_two_nodes_with_uneven_shares(keys, reference):

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from neurocl.losses import eps_sup_info_nce, sup_con, y_aware
+from neurocl.losses import contrastive, eps_sup_info_nce, sup_con, y_aware
 
 
 def cosines(z, temperature):
@@ -83,3 +83,19 @@ def test_shares_of_anchors_add_up(loss):
     z, labels = projections(7), torch.tensor([0, 1, 2, 2, 3, 3, 3])
     shares = [loss(z, labels, anchors=rows) for rows in (slice(0, 2), slice(2, 3), slice(3, 7))]
     torch.testing.assert_close(sum(shares), loss(z, labels))
+
+
+def test_blocks_of_rows_give_the_same_and_keep_no_block_for_the_backward_pass(monkeypatch):
+    monkeypatch.setattr(contrastive, "BLOCK_ELEMENTS", 3 * 11)
+    z, labels, kept = projections(11), [0, 0, 1, 1, 1, 2, 3, 3, 0, 4, 4], []
+    for loss, expected in (
+        (lambda **rows: eps_sup_info_nce(z, torch.tensor(labels), 0.2, 0.5, **rows), looped(z, labels, 0.2, 0.5)),
+        (lambda **rows: sup_con(z, torch.tensor(labels), 0.2, **rows), looped(z, labels, 0.2)),
+        (lambda **rows: y_aware(z, torch.tensor(labels), 0.2, 2.0, **rows), looped_y_aware(z, labels, 0.2, 2.0)),
+    ):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape) or x, lambda x: x):
+            shares = loss(anchors=slice(0, 4)) + loss(anchors=slice(4, 11))
+        assert_same_value_and_gradient(shares, expected, z)
+    assert kept and all(shape[1:] != (11,) for shape in kept)
+    nearest = (torch.tensor(cosines(z.detach(), 1)) - 3 * torch.eye(11)).argmax(1)
+    assert torch.equal(contrastive.nearest_other(z, slice(2, 11)), nearest[2:])

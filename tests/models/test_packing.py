@@ -3,7 +3,8 @@ import torch
 from timm.models.vision_transformer import Block
 from torch.nn import functional
 
-from neurocl.models.encoders.packing import Packing
+from neurocl.models.encoders.packing import Packing, varying_attention
+from neurocl.models.encoders.tissue import count_ahead, noted_counts
 from neurocl.models.encoders.vit.block import TokenBlock
 
 COUNTS = [6, 1, 4, 5]
@@ -36,3 +37,34 @@ def test_attention_meets_few_lengths_and_little_filler(monkeypatch):
         Packing(torch.ones(1, length, dtype=torch.bool)).attend_together(torch.zeros(length, 3, 1, 1))
     assert len(set(met)) == 6
     assert all(length <= padded <= 1.125 * length for length, padded in zip(lengths, met, strict=True))
+
+
+def test_torchs_attention_over_varying_lengths_takes_the_packed_tokens():
+    """It has no CPU kernel, so only shapes and types are checked, in both directions."""
+    kernel = pytest.importorskip("torch.nn.attention.varlen").varlen_attn
+    qkv = torch.empty(sum(COUNTS), 3, 2, 8, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    attended = Packing(REAL.to("meta"), COUNTS).attend_packed(qkv, kernel)
+    assert attended.shape == (sum(COUNTS), 2, 8)
+    assert torch.autograd.grad(attended.sum(), qkv)[0].shape == qkv.shape
+    assert Packing(REAL).attend_packed(qkv, lambda *given: (given[3].tolist(), given[5])) == ([0, 6, 7, 11, 16], 6)
+
+
+@pytest.mark.gpu
+def test_attention_over_varying_lengths_equals_the_masked_one():
+    if not (kernel := varying_attention(torch.device("cuda", 0))):
+        pytest.skip("needs torch 2.10 and Ampere")
+    qkv = torch.randn(sum(COUNTS), 3, 2, 64, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    packing = Packing(REAL.cuda())
+    results = packing.attend_packed(qkv, kernel), packing.attend_together(qkv)
+    found, expected = ((each, *torch.autograd.grad(each.square().sum(), qkv)) for each in results)
+    torch.testing.assert_close(found, expected, atol=0.1, rtol=0.05)
+
+
+def test_counts_made_ahead_hold_only_for_the_same_voxels_and_patches():
+    volumes, among = torch.zeros(2, 1, 4, 4, 4), torch.tensor([[0, 1], [0, 1]])
+    volumes[0, 0, 0] = volumes[1, 0, 3, 3, 3] = -1
+    count_ahead(volumes, 2, among)
+    assert noted_counts(volumes[None].flatten(0, 1), 2, among) == [2, 0]
+    for other in ((volumes.clone(), 2, among), (volumes[:1], 2, among), (volumes, 4, among), (volumes, 2, None)):
+        assert noted_counts(*other) is None
+    assert noted_counts(volumes.add_(1), 2, among) is None

@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import torch
 from torch.nn import functional
 from torch.optim import optimizer
-from torch.utils import _foreach_utils
+from torch.utils import _device, _foreach_utils
 
 from neurocl.engine.backend import launch, replicated
+from neurocl.models.encoders import packing
 from tests.pretend_cuda.autograd import run_backward
 from tests.pretend_cuda.tensors import DeviceTensor, Factories, aten, note_wait
 
@@ -23,6 +24,8 @@ _CUDA = {
     "is_bf16_supported": True,
     "is_current_stream_capturing": False,
     "device": nullcontext(),
+    "Stream": SimpleNamespace(record_event=lambda: None),
+    "current_stream": SimpleNamespace(wait_event=lambda _: None),
     "get_rng_state": torch.get_rng_state(),
     **dict.fromkeys(("_lazy_init", "manual_seed", "manual_seed_all", "set_rng_state")),
 }
@@ -36,6 +39,19 @@ def _pin(tensor):
     pinned = tensor.clone()
     pinned.is_pinned = _always(True)
     return pinned
+
+
+def _empty(make):
+    return lambda *sizes, pin_memory=False, **options: (_pin if pin_memory else lambda x: x)(make(*sizes, **options))
+
+
+def _varying_attention(query, key, value, starts, key_starts, longest, longest_key):
+    """Has no CPU kernel. This checks what CUDA's would, and attends within each sequence."""
+    counts = starts.on_host.diff().tolist()
+    assert starts is key_starts and starts.dtype == torch.int32 and longest == longest_key == max(counts)
+    assert query.dtype in (torch.float16, torch.bfloat16) and query.stride(2) == 1 and len(query) == sum(counts)
+    parts = zip(*(each.transpose(0, 1).split(counts, 1) for each in (query, key, value)), strict=True)
+    return torch.cat([functional.scaled_dot_product_attention(*part) for part in parts], 1).transpose(0, 1)
 
 
 def _made_on_host_first(make):
@@ -78,6 +94,12 @@ def install():
     for name, answer in _CUDA.items():
         setattr(torch.cuda, name, _always(answer))
     torch.cuda.synchronize = lambda *_: note_wait("synchronize")
+    # Each thread has its own dispatch modes.
+    torch.cuda.stream = lambda _: Factories()
+    # `with torch.device(...)` must go on knowing the real `empty`.
+    _device._device_constructors()
+    torch.empty, DeviceTensor.record_stream = _empty(torch.empty), _always(None)
+    packing.varying_attention = _always(_varying_attention)
     torch.accelerator.current_accelerator = _always(None)
     torch.backends.cudnn.enabled = False
     torch.autograd._engine_run_backward = run_backward

@@ -1,6 +1,7 @@
 """The device's tensors, the rules that CUDA enforces on them, and a journal of what they were asked to do."""
 
 import sys
+import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -63,7 +64,8 @@ def _place():
 
 
 def note_wait(reason):
-    for journal in _journals:
+    """Only the loop's own thread can stall a step."""
+    for journal in _journals if threading.current_thread() is threading.main_thread() else ():
         journal.waits.append(f"{reason} at {_place()}")
 
 

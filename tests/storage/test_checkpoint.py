@@ -18,9 +18,8 @@ FILES = ["state.json", "history.jsonl", "manifest.json", "weights-0000.safetenso
 @pytest.fixture
 def write(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "SHARD_BYTES", 800)
-    (history := tmp_path / "metrics.jsonl").write_text('{"step": 1}\n')
     return lambda step=7, evaluated=True: write_checkpoint(
-        tmp_path, step, evaluated, {"answer": 42}, history, {"weights": WEIGHTS.items()}
+        tmp_path, step, evaluated, {"answer": 42}, b'{"step": 1}\n', {"weights": WEIGHTS.items()}
     )
 
 

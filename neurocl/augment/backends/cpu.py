@@ -73,7 +73,7 @@ def _filter(view: Tensor, window: Window, plan: Plan) -> tuple[Tensor, Window]:
 
     `view [C, x, y, z]` is the `window` of an otherwise empty volume. Returns the window that it spreads to as well.
     """
-    if not plan.draws[0].filters:
+    if not plan.draws[0].filters and plan.draws[0].blur is None:
         return view, window
     spread = list(window)
     # Each turn consumes the last axis and puts its result first.

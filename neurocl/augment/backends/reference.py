@@ -1,4 +1,4 @@
-"""The whole batch at once, in plain PyTorch. GPUs use it, and other backends are tested against it."""
+"""The whole batch at once, in plain PyTorch. The other backends are tested against it, and GPUs fall back on it."""
 
 from torch import Tensor
 from torch.nn import functional

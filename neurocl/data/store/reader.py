@@ -158,6 +158,15 @@ class Store:
         other.fingerprint = fingerprint(self.preprocessing.spacing, map(other.record, range(len(rows))), other.scans)
         return other
 
+    def repeated(self, count: int) -> "Store":
+        """For planning: `count` rows, which repeat these under new subjects' names."""
+        turns, rows = np.divmod(np.arange(count), len(self))
+        other, scans = object.__new__(type(self)), self.scans.iloc[rows].reset_index(drop=True)
+        subjects = [f"{name}-{turn}" if turn else name for name, turn in zip(scans["subject"], turns, strict=True)]
+        vars(other).update(vars(self), scans=scans.assign(subject=pd.Series(subjects, dtype=object)))
+        other._places, other._digests = [self._places[row] for row in rows], [self._digests[row] for row in rows]
+        return other
+
     def with_splits(self, of_subject: Mapping[str, str]) -> "Store":
         """The same scans, divided in another way. Subjects that are not named belong to no split."""
         other = object.__new__(type(self))

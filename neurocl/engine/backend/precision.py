@@ -35,6 +35,12 @@ def choose_precision(asked: str, device: torch.device) -> str:
     return precision
 
 
+def _compiled(model: nn.Module) -> Any:
+    from neurocl.models.encoders.vit.block import compile_blocks
+
+    return model if compile_blocks(model) else torch.compile(model)
+
+
 class Autocast(nn.Module):
     """Inside the wrapped model, since DeepSpeed switches off an autocast that surrounds it."""
 
@@ -42,7 +48,7 @@ class Autocast(nn.Module):
         super().__init__()
         if device.type == "cuda":
             use_lean_norms(model)
-        self.model: Any = torch.compile(model) if compiled else model
+        self.model: Any = _compiled(model) if compiled else model
         self._device, self._dtype = device.type, DTYPES[precision]
 
     def forward(self, **inputs: Tensor) -> Any:

@@ -25,6 +25,13 @@ def _average_in_rank_order(_: Any, bucket: dist.GradBucket) -> torch.futures.Fut
     return gathered.then(lambda _: sum(parts[1:], parts[0]) / len(parts))
 
 
+def _average_in_bf16(_: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """torch's own hook for this refuses gloo."""
+    gradients = bucket.buffer()
+    summed = dist.all_reduce((gradients / world_size()).bfloat16(), async_op=True).get_future()
+    return summed.then(lambda done: gradients.copy_(done.value()[0]))
+
+
 def state_on_device(key: str, value: Tensor, parameter: Tensor, group: dict[str, Any]) -> Tensor:
     """A copy of optimizer state where torch expects it: step counts stay on the host unless the kernel is fused."""
     return value.to(parameter.device if key != "step" or group.get("fused") else "cpu", copy=True)
@@ -35,7 +42,7 @@ class Backend:
 
     def __init__(self, model: nn.Module, settings: Settings, device: torch.device, precision: str) -> None:
         self.model, self.device, self._clip_norm = model.train(), device, settings.optim.clip_norm
-        self.scaler = LossScaler(precision == "fp16")
+        self.scaler, self._rounds_gradients = LossScaler(precision == "fp16"), settings.train.collectives == "bf16"
         self._named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self.parameters: list[Tensor] = list(self._named.values())
         self.optimizer = build_optimizer(model.to(device), settings.optim)
@@ -46,7 +53,9 @@ class Backend:
         warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
         options = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
         wrapped = Accelerator(kwargs_handlers=[options]).prepare(model)
-        if self.device.type == "cpu" and world_size() > 2:
+        if self._rounds_gradients and world_size() > 1:
+            wrapped.register_comm_hook(None, _average_in_bf16)
+        elif self.device.type == "cpu" and world_size() > 2:
             wrapped.register_comm_hook(None, _average_in_rank_order)
         return wrapped
 
@@ -99,10 +108,10 @@ class Backend:
         self.model.train()
 
     def weights(self, left_out: Iterable[str] = ()) -> NamedTensors:
+        """Whole tensors, on the device. Like the optimizer's, they may be the live ones."""
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             if name not in left_out:
-                # A copy, since safetensors refuses tensors that share memory.
-                yield name, self._whole_weight(tensor).detach().to("cpu", copy=True)
+                yield name, self._whole_weight(tensor).detach()
 
     def _whole_weight(self, tensor: Tensor) -> Tensor:
         return tensor

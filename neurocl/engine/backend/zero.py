@@ -135,7 +135,7 @@ class ZeroBackend(Backend):
                 yield model
         else:
             model = copy.deepcopy(self._blank)
-            model.load_state_dict(dict(self.weights()), assign=True)
+            model.load_state_dict({name: tensor.to("cpu", copy=True) for name, tensor in self.weights()}, assign=True)
             yield model.to(self.device).eval()
 
     def _whole_weight(self, tensor: Tensor) -> Tensor:

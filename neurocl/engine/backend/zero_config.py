@@ -74,6 +74,8 @@ def _refusals(config: dict[str, Any], settings: Settings, precision: str) -> lis
     for key in ("bf16", "fp16"):
         if config.get(key, {}).get("enabled", "auto") not in ("auto", key == precision):
             problems.append(f"The DeepSpeed file's {key} contradicts train.precision ({precision}). Remove it.")
+    if train.collectives == "bf16" and config.get("communication_data_type", "bf16") != "bf16":
+        problems.append("The DeepSpeed file's communication_data_type contradicts train.collectives=bf16. Remove it.")
     unsupported = [key for key in _CHANGES_THE_UPDATE if zero.get(key)]
     unsupported += [key for key in ("torch_autocast", "amp") if config.get(key, {}).get("enabled")]
     unsupported += ["NVMe offload" for part in ("offload_optimizer", "offload_param") if "nvme" in str(zero.get(part))]
@@ -95,6 +97,8 @@ def complete_zero_config(config: dict[str, Any], settings: Settings, precision: 
         raise NeuroclError("\n".join(problems))
     # Precision is handled as under DDP, so DeepSpeed itself runs in float32.
     kept = {key: value for key, value in config.items() if key not in ("bf16", "fp16", "train_batch_size")}
+    if settings.train.collectives == "bf16":
+        kept["communication_data_type"] = "bf16"
     return kept | {
         "zero_optimization": {key: value for key, value in config["zero_optimization"].items() if value != "auto"},
         "train_micro_batch_size_per_gpu": 1,

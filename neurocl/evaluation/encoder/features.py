@@ -13,9 +13,10 @@ from neurocl.augment.draw import draw_view
 from neurocl.augment.settings import AugmentSettings
 from neurocl.data.sampling.sampler import Stream, random_for
 from neurocl.data.store import Store
+from neurocl.data.store.batches import read_volumes
 from neurocl.errors import NeuroclError
 from neurocl.evaluation.metrics.scores import ENCODER
-from neurocl.models.inference import best_device, read_volumes
+from neurocl.models.inference import best_device
 from neurocl.models.saved.loading import SavedModel
 from neurocl.system.progress import track
 

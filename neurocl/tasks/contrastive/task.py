@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
@@ -16,13 +17,13 @@ from neurocl.config.settings import Fraction, TaskSettings
 from neurocl.data.sampling.sampler import SamplerSettings, Stream, SubjectSampler, random_for
 from neurocl.data.splits import Splits
 from neurocl.data.store import Store
+from neurocl.data.store.batches import read_each_once
 from neurocl.distributed.gather import gather_with_grad
 from neurocl.distributed.ranks import share, split, world_size
 from neurocl.engine.task import Batch, Loss
 from neurocl.errors import NeuroclError
-from neurocl.losses.contrastive import ALL, eps_sup_info_nce, similarities, sup_con, unit, y_aware
+from neurocl.losses.contrastive import ALL, eps_sup_info_nce, nearest_other, sup_con, unit, y_aware
 from neurocl.models.heads.projection import ProjectionModel
-from neurocl.models.inference import read_volumes
 from neurocl.models.saved.loading import SavedModel, load_weights
 from neurocl.models.saved.transfer import take_part
 from neurocl.models.trained import TrainedModel
@@ -118,14 +119,17 @@ class Contrastive(Contrasting):
         each, views = self.settings.sampler.views_per_subject, self._sampler.views(step, slots)
         first_turn = int(random_for(self.settings.run.seed, Stream.CHAIN, step).integers(1 << 30))
         draws = [
-            self.draw(step, slot, first_turn + slot)
-            if view.is_repeat or self.settings.task.augment_first_view
-            else Draw()
-            for slot, view in zip(slots, views, strict=True)
+            draw if view.is_repeat or self.settings.task.augment_first_view else Draw()
+            for draw, view in zip(self._draw_slots(step, slots, first_turn), views, strict=True)
         ]
         rows = [view.row for view in views]
-        targets = self.targets(rows, [slot // each for slot in slots])
-        return Batch(rows, {"volumes": read_volumes(self.store, rows)}, targets, draws)
+        (scans, sources), targets = read_each_once(self.store, rows), self.targets(rows, [s // each for s in slots])
+        return Batch(rows, {"scans": scans, "sources": sources}, targets, draws)
+
+    def augment(self, batch: Batch) -> Batch:
+        inputs = dict(batch.inputs)
+        inputs["volumes"] = inputs.pop("scans").index_select(0, inputs.pop("sources"))
+        return super().augment(replace(batch, inputs=inputs))
 
     def targets(self, rows: list[int], subjects: list[int]) -> dict[str, Tensor]:
         labels = {"labels": torch.tensor(subjects)}
@@ -152,10 +156,9 @@ class Contrastive(Contrasting):
         targets = {name: gather_with_grad(values, sizes) for name, values in targets.items()}
         anchors, labels = slice(mine.start, mine.stop), targets["labels"]
         with torch.no_grad():
-            cosines, own = similarities(z, 1.0, anchors)
             logs = {
                 "chance": z.new_full((), self.chance(views, self.settings.sampler.views_per_subject) * len(mine)),
-                "top1": (labels[cosines.masked_fill(own, -2).argmax(1)] == labels[anchors]).sum(),
+                "top1": (labels[nearest_other(z, anchors)] == labels[anchors]).sum(),
                 "spread": unit(z).var(0, correction=0).sum() * len(mine),
             }
         return Loss(self.contrast(z, targets, anchors) * views, views, logs)

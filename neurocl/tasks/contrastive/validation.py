@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from neurocl.data.sampling.sampler import Stream, random_for
+from neurocl.data.store.batches import read_volumes
 from neurocl.distributed.ranks import gather_lists, on_leaders, share
 from neurocl.errors import NeuroclError
 from neurocl.evaluation.encoder.features import mild_views
 from neurocl.losses.contrastive import mutual_top1
-from neurocl.models.inference import read_volumes, run_on_scans
+from neurocl.models.inference import run_on_scans
 from neurocl.tasks.encoder_task import EncoderTask
 
 log = logging.getLogger(__name__)

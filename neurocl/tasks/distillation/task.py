@@ -10,10 +10,11 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 from torch import Tensor, nn
 
-from neurocl.augment.draw import Draw, draw_view
+from neurocl.augment.draw import Draw, draw_views
 from neurocl.config.settings import BelowOne, Probability
 from neurocl.data.sampling.sampler import Stream, random_for
 from neurocl.data.store import Store
+from neurocl.data.store.batches import read_each_once
 from neurocl.distributed.gather import sum_with_grad
 from neurocl.distributed.ranks import gather_lists, share
 from neurocl.engine.task import Batch, Loss
@@ -98,11 +99,15 @@ class Distillation(CropTask):
             model.centres.copy_(saved.weights()["centres"])
         return {f"student.{name}" for name in loaded}
 
-    def _sample(self, row: int, rng: np.random.Generator) -> dict[str, Tensor]:
-        task = self.settings.task
+    def _pair(self, row: int, rng: np.random.Generator) -> list[int]:
         others = self._rows_of[self.store.scans["subject"].iloc[row]].drop(row)
-        pair = [row, int(rng.choice(others)) if len(others) and rng.random() < task.other_scan_probability else row]
-        inputs = {"views": self.read(pair, [rng, rng])}
+        has_other = len(others) and rng.random() < self.settings.task.other_scan_probability
+        return [row, int(rng.choice(others)) if has_other else row]
+
+    def _sample(self, pair: list[int], rng: np.random.Generator) -> dict[str, Tensor]:
+        task, inputs = self.settings.task, {}
+        if task.patch:
+            inputs["views"] = self.read(pair, [rng, rng])
         if task.local_views:
             crops = [self.read_crop(pair[index % 2], self._local_shape, rng) for index in range(task.local_views)]
             inputs["local_views"] = torch.stack(crops)
@@ -111,20 +116,27 @@ class Distillation(CropTask):
             inputs["hidden"] = torch.from_numpy(np.stack([rng.permutation(self._places)[:count] for _ in pair]))
         return inputs
 
-    def _draws(self, step: int, slot: int) -> list[Draw]:
-        rng, spacing = random_for(self.settings.run.seed, Stream.VIEW, step, slot), self.store.preprocessing.spacing
-        shapes = [self.shape] * 2 + [self._local_shape] * self.settings.task.local_views
-        turns = enumerate(shapes, int(rng.integers(1 << 30)))
-        return [draw_view(self.settings.augment, rng, shape, spacing, turn) for turn, shape in turns]
+    def _draws(self, step: int, slots: range) -> list[tuple[Draw, ...]]:
+        """For each slot, those of its global views and then of its local ones."""
+        generators = [random_for(self.settings.run.seed, Stream.VIEW, step, slot) for slot in slots]
+        turns, spacing = np.array([rng.integers(1 << 30) for rng in generators]), self.store.preprocessing.spacing
+        shapes = enumerate([self.shape] * 2 + [self._local_shape] * self.settings.task.local_views)
+        views = [draw_views(self.settings.augment, generators, shape, spacing, turns + view) for view, shape in shapes]
+        return list(zip(*views, strict=True))
 
     def load(self, step: int, slots: range) -> Batch:
-        rows = self.rows(step, slots)
-        samples = [self._sample(row, self.random(step, slot)) for row, slot in zip(rows, slots, strict=True)]
+        rows, generators = self.rows(step, slots), [self.random(step, slot) for slot in slots]
+        pairs = list(map(self._pair, rows, generators))
+        samples = list(map(self._sample, pairs, generators))
         inputs = {name: torch.stack([sample[name] for sample in samples]) for name in samples[0]}
-        return Batch(rows, inputs, {}, [self._draws(step, slot) for slot in slots])
+        if "views" not in inputs:
+            inputs["scans"], inputs["sources"] = read_each_once(self.store, [row for pair in pairs for row in pair])
+        return Batch(rows, inputs, {}, self._draws(step, slots))
 
     def augment(self, batch: Batch) -> Batch:
         inputs = dict(batch.inputs)
+        if "scans" in inputs:
+            inputs["views"] = inputs.pop("scans")[inputs.pop("sources").view(-1, 2)]
         for name, part, shape in (("views", slice(2), self.shape), ("local_views", slice(2, None), self._local_shape)):
             if name in inputs:
                 draws = [draw for own in batch.draws for draw in own[part]]

@@ -32,7 +32,7 @@ class Masked(Reconstructing, CropTask):
     def load(self, step: int, slots: range) -> Batch:
         rows, generators = self.rows(step, slots), [self.random(step, slot) for slot in slots]
         inputs = {"volumes": self.read(rows, generators), "visible": self.masking.draw(generators)}
-        return Batch(rows, inputs, {}, [self.draw(step, slot) for slot in slots])
+        return Batch(rows, inputs, {}, self._draw_slots(step, slots))
 
     def augment(self, batch: Batch) -> Batch:
         views = self.views(batch.inputs["volumes"], batch.draws, self.shape)

@@ -19,11 +19,12 @@ from neurocl.data.prepare.source import open_source
 from neurocl.data.sampling.sampler import Stream, random_for, shuffled_rows
 from neurocl.data.splits import Splits
 from neurocl.data.store import Store
+from neurocl.data.store.batches import read_volumes
 from neurocl.distributed.ranks import gather_lists, share
 from neurocl.engine.task import Batch, Loss
 from neurocl.errors import NeuroclError, some
 from neurocl.models.heads.predictor import Predictor
-from neurocl.models.inference import best_device, read_volumes, run_on_scans
+from neurocl.models.inference import best_device, run_on_scans
 from neurocl.models.saved.loading import SavedModel, load_weights
 from neurocl.tasks.encoder_task import EncoderTask, EncoderTaskSettings
 from neurocl.tasks.supervised.labels import Labels, find_classes
@@ -180,7 +181,7 @@ class Supervised(EncoderTask):
         return Batch(rows[mine].tolist(), {"volumes": volumes}, targets, self.draws(step, slots))
 
     def draws(self, step: int, slots: range) -> list[Draw]:
-        return [self.draw(step, slot) for slot in slots]
+        return self._draw_slots(step, slots)
 
     def _error(self, outputs: Tensor, y: Tensor) -> Tensor:
         return -(y * outputs.log_softmax(-1)).sum() if self.labels.classes else (outputs - y).square().sum()

@@ -1,10 +1,11 @@
 """timm's transformer block, with packed tokens, rotary positions and stochastic depth that is drawn outside it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from timm.models.vision_transformer import Block
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from neurocl.models.encoders.packing import Packing
@@ -31,23 +32,58 @@ def rotate(qkv: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([turned, qkv[..., 2:, :, :]], dim=-3)
 
 
+def _before_attention(block: Block, x: Tensor, angles: Tensor | None) -> Tensor:
+    qkv = block.attn.qkv(block.norm1(x)).unflatten(-1, (3, block.attn.num_heads, -1))
+    return qkv if angles is None else rotate(qkv, angles)
+
+
+def _after_attention(block: Block, x: Tensor, attended: Tensor, gates: Tensor | None) -> Tensor:
+    def add(x: Tensor, branch: Tensor, index: int) -> Tensor:
+        return x + branch if gates is None else x.addcmul(branch, gates[..., index, None])
+
+    x = add(x, block.attn.proj_drop(block.attn.proj(attended)), 0)
+    return add(x, block.mlp(block.norm2(x)), 1)
+
+
+@cache
+def _compiled(part: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """One graph serves all blocks, and any number of views or packed tokens."""
+    graph = torch.compile(part)
+
+    def run(block: Block, *tensors: Tensor | None) -> Tensor:
+        for tensor in (each for each in tensors if each is not None):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return graph(block, *tensors)
+
+    return run
+
+
 class TokenBlock(Block):
+    # Attention is one kernel already, and only it depends on the views' token counts. So it stays outside the graphs.
+    compiles = False
+
+    def _part(self, part: Callable[..., Tensor], x: Tensor, *rest: Tensor | None) -> Tensor:
+        # Validation, in float32, would need graphs of its own.
+        is_in_step = self.training or torch.is_autocast_enabled("cuda")
+        return (_compiled(part) if self.compiles and is_in_step else part)(self, x, *rest)
+
     def forward(
         self, x: Tensor, packing: Packing | None = None, angles: Tensor | None = None, gates: Tensor | None = None
     ) -> Tensor:
         """`x` is `[B, T, D]`, or `[N, D]` with a `packing`. `gates [B, 2]` scale each view's two branches."""
-        qkv = self.attn.qkv(self.norm1(x)).unflatten(-1, (3, self.attn.num_heads, -1))
-        if angles is not None:
-            qkv = rotate(qkv, angles)
+        qkv = self._part(_before_attention, x, angles)
         if packing is None:
             attended = functional.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4)).transpose(1, 2)
         else:
-            attended = packing.attend_in_turn(qkv) if x.device.type == "cpu" else packing.attend_together(qkv)
+            attended = packing.attend(qkv)
         if gates is not None:
             gates = gates[:, None] if packing is None else gates[packing.views]
+        return self._part(_after_attention, x, attended.flatten(-2), gates)
 
-        def add(x: Tensor, branch: Tensor, index: int) -> Tensor:
-            return x + branch if gates is None else x.addcmul(branch, gates[..., index, None])
 
-        x = add(x, self.attn.proj_drop(self.attn.proj(attended.flatten(-2))), 0)
-        return add(x, self.mlp(self.norm2(x)), 1)
+def compile_blocks(model: nn.Module) -> bool:
+    """Whether the model has any."""
+    blocks = [module for module in model.modules() if isinstance(module, TokenBlock)]
+    for block in blocks:
+        block.compiles = True
+    return bool(blocks)

@@ -88,14 +88,14 @@ class ViT3d(Encoder):
     def _run(self, volumes: Tensor, visible: Tensor | None = None) -> tuple[Tensor, Embedded]:
         """The pooled features, and the tokens as the last block leaves them."""
         embedded = self.tokens(volumes, self.skip_background, visible)
-        packing = None if embedded.real is None else Packing(embedded.real)
+        packing = None if embedded.real is None else Packing(embedded.real, embedded.counts)
         for output in self._through_blocks(volumes, embedded, packing):
             x = output
         x = packing.unpack(self.norm(x)) if packing else self.norm(x)
         return x.sum(1) / packing.real.sum(1, keepdim=True) if packing else x.mean(1), embedded._replace(x=x)
 
     def _on_grid(self, volumes: Tensor, visible: Tensor | None) -> Tokens:
-        pooled, (x, real, kept) = self._run(volumes, visible)
+        pooled, (x, real, kept, _) = self._run(volumes, visible)
         if kept is None:
             return Tokens(pooled, x[:, 1:])
         places, x = math.prod(self._grid(volumes)), x[:, 1 : 1 + kept.shape[1]]

@@ -1,0 +1,1 @@
+"""Augmentation on a GPU, in Triton: one kernel resamples and shades, and one more runs for each filtered axis."""

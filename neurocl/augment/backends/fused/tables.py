@@ -1,0 +1,77 @@
+"""A plan as the two arrays that the kernels read: a row of integers for each view, and one long list of numbers."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from neurocl.augment.draw import gaussian_reach
+from neurocl.augment.plan import Plan
+
+
+class Column(IntEnum):
+    """Of a view's row. The first six say where its parameters start among the numbers, and are 0 if it has none."""
+
+    ELASTIC = 0
+    BIAS = 1
+    HOLES = 2
+    FILTERS = 3
+    # How many neighbours on either side count, on each axis.
+    REACHES = 6
+    HOLE_COUNT = 9
+    SOBEL = 10
+    SEED = 11
+    END = 12
+
+
+class Number(IntEnum):
+    """The numbers begin with these, for each view."""
+
+    MATRIX = 0
+    SIGMAS = 12
+    GAMMA = 15
+    NOISE = 16
+    END = 17
+
+
+class Tables(NamedTuple):
+    rows: np.ndarray
+    numbers: np.ndarray
+
+
+def _in_voxels(plan: Plan, source: Sequence[int]) -> np.ndarray:
+    """`[B, 3, 4]`: from a voxel's distance to the view's centre, to its index in the source."""
+    same = np.eye(3, 4)
+    matrices = np.array([same if draw.matrix is None else draw.matrix for draw in plan.draws])
+    centre = np.subtract(source, plan.shape) // 2 + (np.array(plan.shape) - 1) / 2
+    matrices[..., 3] = matrices[..., 3] / plan.spacing + centre
+    return matrices
+
+
+def tabulate(plan: Plan, source: Sequence[int]) -> Tables:
+    rows, head = np.zeros((len(plan.draws), Column.END), np.int64), np.ones((len(plan.draws), Number.END))
+    head[:, : Number.SIGMAS] = _in_voxels(plan, source).reshape(len(head), -1)
+    head[:, Number.GAMMA] = [1 if draw.gamma is None else draw.gamma for draw in plan.draws]
+    head[:, Number.NOISE] = [draw.noise or 0 for draw in plan.draws]
+    rows[:, Column.SEED] = [draw.noise_seed or 0 for draw in plan.draws]
+    rows[:, Column.SOBEL] = [bool(draw.sobel) for draw in plan.draws]
+    parts, end = [head], head.size
+    for view, draw in enumerate(plan.draws):
+        arrays: dict[int, np.ndarray | None] = {Column.BIAS: draw.bias, Column.HOLES: draw.holes}
+        if draw.elastic is not None:
+            arrays[Column.ELASTIC] = draw.elastic / plan.spacing
+        if draw.holes is not None:
+            rows[view, Column.HOLE_COUNT] = len(draw.holes)
+        if draw.blur is not None:
+            head[view, Number.SIGMAS : Number.GAMMA] = draw.blur
+            rows[view, Column.REACHES : Column.HOLE_COUNT] = [gaussian_reach(sigma) for sigma in draw.blur.tolist()]
+        for axis in draw.filters or ():
+            arrays[Column.FILTERS + axis] = matrix = draw.filter(axis, plan.shape[axis])
+            assert matrix is not None
+            rows[view, Column.REACHES + axis] = np.abs(np.subtract(*matrix.nonzero())).max(initial=1)
+        for column, array in arrays.items():
+            if array is not None:
+                rows[view, column], end = end, end + array.size
+                parts.append(array)
+    return Tables(rows, np.concatenate(parts, axis=None, dtype=np.float32))
