@@ -71,7 +71,9 @@ def embed(model: PathLike, source: PathLike, *, masks: PathLike | None = None, t
 
     saved, device = open_trusted(Path(model), trust), best_device()
     encoder = saved.encoder().to(device)
-    with open_source(Path(source), saved.preprocessing, None if masks is None else Path(masks)) as store:
+    with open_source(
+        Path(source), saved.preprocessing, None if masks is None else Path(masks), saved.card.usual
+    ) as store:
         features = require_finite(run_on_scans(encoder, store, range(len(store)), device), store, range(len(store)))
         return store.scans[["path", "subject", "session"]].join(pd.DataFrame(features.numpy()).add_prefix("f"))
 

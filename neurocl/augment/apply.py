@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +11,17 @@ from neurocl.augment.draw import Draw
 from neurocl.augment.plan import Plan
 
 Shape = Sequence[int] | None
+
+
+def _kept_channels(plan: Plan, volumes: Tensor) -> Tensor:
+    """`[B, C, 1, 1, 1]`. A missing channel stays empty under noise, and one of the others always remains."""
+    chances, seeds = zip(*(draw.dropout or (0, 0) for draw in plan.draws), strict=True)
+    luck = (
+        np.array([np.random.default_rng(seed).random(volumes.shape[1]) for seed in seeds]) - np.array(chances)[:, None]
+    )
+    present = volumes.flatten(2).any(2)
+    scores = plan.upload(luck.astype(np.float32)).masked_fill(~present, -2)
+    return (present & ((scores >= 0) | (scores == scores.amax(1, keepdim=True))))[..., None, None, None]
 
 
 @torch.no_grad()
@@ -30,7 +42,8 @@ def augment_with_labels(
     if len(draws) != len(volumes):
         raise ValueError(f"{len(volumes)} volumes need as many draws, not {len(draws)}.")
     plan = Plan(draws, tuple(volumes.shape[2:] if shape is None else shape), spacing, keep_background, volumes.device)
-    return backend_for(volumes.device)(plan, volumes, labels)
+    views, labels = backend_for(volumes.device)(plan, volumes, labels)
+    return views.mul_(_kept_channels(plan, volumes)) if any(draw.dropout for draw in draws) else views, labels
 
 
 def augment(

@@ -28,6 +28,7 @@ class Draw:
     noise: float | None = None  # the standard deviation
     noise_seed: int | None = None
     holes: np.ndarray | None = None  # [count, 2, 3]: lower and upper bounds, in voxels
+    dropout: tuple[float, int] | None = None  # the chance of each channel to be emptied, and a seed
 
     @property
     def warps(self) -> bool:
@@ -150,6 +151,8 @@ def _appearance(
         centres = rng.uniform(0.15, 0.85, (settings.cutout.count, 3)) * shape
         half = settings.cutout.side_mm / spacing / 2
         drawn["holes"] = np.stack([centres - half, centres + half], axis=1)
+    if settings.channel_dropout:
+        drawn["dropout"] = settings.channel_dropout, int(rng.integers(2**63))
     return drawn
 
 

@@ -93,6 +93,7 @@ class AugmentSettings(Section):
     sobel: Transform = Transform()
     noise: Noise = Noise()
     cutout: Cutout = Cutout()
+    channel_dropout: BelowOne = 0.0
 
     @model_validator(mode="before")
     @classmethod

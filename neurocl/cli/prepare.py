@@ -14,9 +14,13 @@ def _option(panel: str, metavar: str | None, text: str) -> Any:
     return typer.Option(help=text, metavar=metavar, rich_help_panel=panel)
 
 
+def _flag(panel: str, name: str, text: str) -> Any:
+    return typer.Option(name, help=text, rich_help_panel=panel)
+
+
 def command(
     sources: Annotated[
-        list[Path], typer.Argument(metavar="SOURCE...", help="BIDS, Decathlon, nnU-Net or plain folders, or manifests.")
+        list[Path], typer.Argument(metavar="SOURCE...", help="BIDS, DICOM, nnU-Net or plain folders, or manifests.")
     ],
     out: Annotated[Path | None, typer.Option(metavar="STORE", help="The store to make or update.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List what is found; decode and write nothing.")] = False,
@@ -25,9 +29,17 @@ def command(
     verify: Annotated[bool, typer.Option("--verify", help="Check every stored scan, and mend the damaged.")] = False,
     workers: Annotated[int | None, typer.Option(min=1, help="Default: the allowed cores, up to 16.")] = None,
     pattern: Annotated[str | None, _option(FIND, None, "For plain folders, as in '{subject}/{session}_T1w'.")] = None,
-    suffix: Annotated[str, _option(FIND, None, "The BIDS suffix.")] = "T1w",
+    suffix: Annotated[list[str] | None, _option(FIND, None, "The BIDS suffix; T1w. Repeat it for channels.")] = None,
     space: Annotated[str | None, _option(FIND, None, "The BIDS space, or native.")] = None,
     desc: Annotated[str | None, _option(FIND, None, "The BIDS desc, or none.")] = None,
+    select: Annotated[list[str] | None, _option(FIND, "ENTITY=VALUE", "As in acq=mprage. Repeatable.")] = None,
+    series: Annotated[
+        list[str] | None, _option(FIND, "[CHANNEL=]TEXT", "DICOM series, by their description. Repeatable.")
+    ] = None,
+    allow_missing: Annotated[bool, _flag(FIND, "--allow-missing", "Keep visits that lack a channel.")] = False,
+    separate_contrasts: Annotated[
+        bool, _flag(FIND, "--separate-contrasts", "Store each as a scan of its own.")
+    ] = False,
     aliases: Annotated[Path | None, _option(FIND, "TABLE", "IDs of one person: columns alias and subject.")] = None,
     labels: Annotated[list[Path] | None, _option(LABEL, "TABLE", "Joined by subject and visit. Repeatable.")] = None,
     id_column: Annotated[str | None, _option(LABEL, "COLUMN", "The column that names the subject.")] = None,
@@ -47,6 +59,9 @@ def command(
     brain_mask: Annotated[
         bool, typer.Option("--brain-mask", help="Apply a BIDS derivative's desc-brain masks.", rich_help_panel=VOXELS)
     ] = False,
+    register: Annotated[bool, _flag(VOXELS, "--register", "Align each head rigidly to the MNI template.")] = False,
+    strip: Annotated[bool, _flag(VOXELS, "--strip", "Keep only the brain, as deepbet finds it.")] = False,
+    bias_correct: Annotated[bool, _flag(VOXELS, "--bias-correct", "Divide out the bias field, by N4.")] = False,
     fractions: Annotated[tuple[float, float, float], _option(SPLIT, "TRAIN VAL TEST", "Of subjects.")] = (
         0.7,
         0.15,

@@ -18,6 +18,9 @@ class Cohort:
     label_names: Mapping[int, str] = field(default_factory=dict)
     scoped: bool = False  # of several sources, so that each subject reads `cohort/ID`
     from_manifest: bool = False
+    honoured: frozenset[str] = frozenset()  # the options for finding scans that its layouts have used
+    # By segmentation file: the values that its dataset declares, and the one that marks unlabelled voxels.
+    declared: Mapping[str, tuple[frozenset[int], int | None]] = field(default_factory=dict)
 
     def has(self, column: str) -> bool:
         return column in self.scans and bool(self.scans[column].any())

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
 from neurocl.data.splits import DEFAULT_FRACTIONS
 from neurocl.errors import NeuroclError, nearest_choice
@@ -17,9 +17,13 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     pattern: str | None = None
-    suffix: str = "T1w"
+    suffix: OneOrMore[str] = ()
     space: str | None = None
     desc: str | None = None
+    select: OneOrMore[str] = ()
+    series: OneOrMore[str] = ()
+    allow_missing: bool = False
+    separate_contrasts: bool = False
 
     labels: OneOrMore[Path] = ()
     id_column: str | None = None
@@ -33,6 +37,10 @@ class Options(BaseModel):
     brain_mask: bool = False
     normalise: OneOrMore[str] = ()
     crop_to: str | None = None
+    # A model has a method of that name.
+    registered: bool = Field(False, alias="register")
+    strip: bool = False
+    bias_correct: bool = False
 
     fractions: tuple[float, ...] = DEFAULT_FRACTIONS
     seed: int = 0
@@ -48,8 +56,9 @@ class Options(BaseModel):
 
 def checked(model: type[Model], values: dict[str, Any]) -> Model:
     """The model with these values, or an error that names the option at fault."""
-    for name in sorted(values.keys() - model.model_fields):
-        raise NeuroclError(f"There is no option {name}. {nearest_choice(name, model.model_fields)}")
+    names = [field.alias or name for name, field in model.model_fields.items()]
+    for name in sorted(values.keys() - names):
+        raise NeuroclError(f"There is no option {name}. {nearest_choice(name, names)}")
     try:
         return model.model_validate(values)
     except ValidationError as error:

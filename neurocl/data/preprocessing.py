@@ -4,13 +4,16 @@ import math
 import re
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_serializer, model_validator
 
 from neurocl.errors import nearest_choice
 
 STANDARD_VIEW_MM = (182.0, 218.0, 182.0)
 CT_WINDOW = "window:-154:325"
 MAX_STORED_VOXELS = 2**29
+# nnU-Net names a channel after its normalisation.
+_NAMED_FOR_METHOD = {"nonorm": "none", "zscore": "zscore"}
+_SINCE_FORMAT_2 = ("registered", "stripped", "bias_corrected", "allow_missing")
 
 
 class Preprocessing(BaseModel):
@@ -26,6 +29,21 @@ class Preprocessing(BaseModel):
     brain_mask: bool = False
     crop_to: str | None = None
     """The channel whose foreground sets the extent, or with a shape the centre."""
+    registered: bool = False
+    stripped: bool = False
+    """Scans without a mask of their own get one from deepbet."""
+    bias_corrected: bool = False
+    allow_missing: bool = False
+    """A visit may lack some channels, which are then 0."""
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, dump: Any) -> dict[str, Any]:
+        """So that what uses none of the later fields stays in format 1, byte for byte."""
+        return {name: value for name, value in dump(self).items() if value or name not in _SINCE_FORMAT_2}
+
+    @property
+    def format_version(self) -> int:
+        return 2 if any(getattr(self, name) for name in _SINCE_FORMAT_2) else 1
 
     @model_validator(mode="before")
     @classmethod
@@ -44,6 +62,12 @@ class Preprocessing(BaseModel):
                 raise ValueError(f"{method} is not a normalisation. {choices}")
         if self.crop_to is not None and self.crop_to not in self.channels:
             raise ValueError(f"no channel {self.crop_to} to crop to. {nearest_choice(self.crop_to, self.channels)}")
+        if (self.registered or self.stripped) and modality_of(self.channels[0]) != "MRI":
+            raise ValueError(
+                f"--register and --strip start from a head's MRI, and the first channel is {self.channels[0]}"
+            )
+        if self.bias_corrected and "MRI" not in map(modality_of, self.channels):
+            raise ValueError("--bias-correct is for MRI, and no channel is")
         if self.shape and math.prod(self.shape) > MAX_STORED_VOXELS:
             raise ValueError(f"the shape {self.shape} is over the limit of {MAX_STORED_VOXELS:,} voxels")
         return self
@@ -71,4 +95,6 @@ def modality_of(channel: str) -> str:
 
 
 def default_normalisation(channel: str, segmented: bool) -> str:
+    if method := _NAMED_FOR_METHOD.get(re.sub(r"_\d+$", "", channel.lower())):
+        return method
     return {"CT": CT_WINDOW, "PET": "none", "MRI": "zscore" if segmented else "percentile"}[modality_of(channel)]

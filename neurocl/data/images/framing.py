@@ -13,7 +13,7 @@ from neurocl.data.preprocessing import STANDARD_VIEW_MM
 # From the top of the scalp to below the cerebellum. What lies lower is neck, and must not pull on the centre.
 HEAD_HEIGHT_MM = 150
 _COARSE_MM = 4
-_MNI_CENTRE = np.array([0.0, -18.0, 18.0])
+MNI_CENTRE = np.array([0.0, -18.0, 18.0])
 
 
 def head_points(tissue: Volume) -> tuple[np.ndarray, np.ndarray]:
@@ -44,7 +44,7 @@ def head_centre(points: np.ndarray, weights: np.ndarray, source: Grid, in_mni_sp
     low, high = source.bounds()
     if np.allclose(high - low, STANDARD_VIEW_MM, atol=0.01) and np.linalg.norm(centre - (low + high) / 2) < 25:
         return (low + high) / 2
-    return _MNI_CENTRE if in_mni_space and np.linalg.norm(centre - _MNI_CENTRE) < 25 else centre
+    return MNI_CENTRE if in_mni_space and np.linalg.norm(centre - MNI_CENTRE) < 25 else centre
 
 
 def foreground_box(tissue: Volume) -> Grid:

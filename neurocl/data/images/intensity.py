@@ -15,6 +15,7 @@ class Normalised(NamedTuple):
     array: np.ndarray
     background: float  # also fills what lies outside the scan
     threshold: float  # tissue is above it
+    lowest: float = -np.inf  # of the source; what lies below may be clipped
 
 
 def _border_median(array: np.ndarray) -> float:
@@ -57,4 +58,4 @@ def normalise(array: np.ndarray, method: str, inside: np.ndarray | None = None) 
         np.clip(scaled, 0, CEILING, out=scaled)
     if inside is not None:
         scaled[~inside], border = 0, centre
-    return Normalised(scaled, (border - centre) / scale, (floor + threshold - centre) / scale)
+    return Normalised(scaled, (border - centre) / scale, (floor + threshold - centre) / scale, floor)

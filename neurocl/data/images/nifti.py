@@ -66,7 +66,7 @@ def _parse(block: bytes, path: Path) -> Any:
     if block.startswith((b"version https://git-lfs", b"/annex/objects")):
         raise UnusableScan(path, "not fetched: a pointer file (run `git lfs pull` or `datalad get`)")
     if block[128:132] == b"DICM":
-        raise UnusableScan(path, "a DICOM file; convert it with dcm2niix")
+        raise UnusableScan(path, "a DICOM file under the name of another format; end its name in .dcm")
     sizes = {int.from_bytes(block[:4], "little"), int.from_bytes(block[:4], "big")}
     size = 348 if 348 in sizes else 540 if 540 in sizes else 284 if block.startswith(b"\0\0\0\1") else 0
     if not size:

@@ -1,15 +1,17 @@
 """Reading one image file of any format, with a plain reason when it cannot be used."""
 
+import os
 import re
 from pathlib import Path
 
 import nibabel as nib
 import numpy as np
 
-from neurocl.data.images import nifti
+from neurocl.data.images import dicom, itk, nifti
+from neurocl.data.images.dicom.files import is_dicom
 from neurocl.data.images.reader import MAX_EXTENT_MM, Header, Reader, UnusableScan, Volume, invertible
 
-READERS: list[Reader] = [nifti]
+READERS: list[Reader] = [nifti, itk, dicom]
 EXTENSION = re.compile(f"(?i:{'|'.join(reader.EXTENSION for reader in READERS)})$")
 
 
@@ -18,8 +20,9 @@ def stem(name: str) -> str:
 
 
 def reader_for(path: Path | str) -> Reader:
-    """A manifest may name files with any ending; those are tried as NIfTI."""
-    return next((reader for reader in READERS if re.search(f"(?i:{reader.EXTENSION})$", str(path))), nifti)
+    """A manifest may name files with any ending; those are DICOM if they say so, and otherwise tried as NIfTI."""
+    named = next((reader for reader in READERS if re.search(f"(?i:{reader.EXTENSION})$", str(path))), None)
+    return named or (dicom if os.path.isdir(path) or is_dicom(path) else nifti)  # noqa: PTH112
 
 
 def read_header(path: Path | str, volumes: int = 1) -> Header:

@@ -22,6 +22,9 @@ from neurocl.errors import NeuroclError, nearest_choice, some
 log = logging.getLogger(__name__)
 
 _SCAN = re.compile(r"sub-[^/]+/(ses-[^/]+/)?[a-z]+/sub-[^/]+_[^/]+$")
+_OWN_FLAGS = ("suffix", "space", "desc")
+_FLAGS = frozenset({*_OWN_FLAGS, "select"})
+_NOT_KINDS = {"sub", "ses", "run", "part", "space", "cohort", "res", "desc"}
 _SIDECAR_FIELDS = {
     "InstitutionName": "site",
     "Manufacturer": "manufacturer",
@@ -45,6 +48,9 @@ class _File(NamedTuple):
     def desc(self) -> str:
         return self.entities.get("desc", "none")
 
+    def value(self, key: str) -> str:
+        return getattr(self, key) if key in _OWN_FLAGS else self.entities.get(key, "none")
+
     @property
     def acquisition(self) -> frozenset[tuple[str, str]]:
         return frozenset(item for item in self.entities.items() if item[0] not in ("space", "cohort", "res", "desc"))
@@ -59,22 +65,63 @@ def recognises(listing: Listing, channels: Sequence[str]) -> bool:
     return sum(bool(_SCAN.match(name)) for name in listing.images) > len(listing.images) / 2
 
 
-def _select(files: list[_File], key: str, wanted: str | None, root: Path) -> list[_File]:
-    if wanted is None:
+def _select(files: list[_File], key: str, wanted: Sequence[str], root: Path) -> list[_File]:
+    if not wanted or "all" in wanted:
         return files
-    bare = wanted.removeprefix(f"{key}-").lower()
-    kept = [file for file in files if f"{getattr(file, key).lower()}:".startswith(f"{bare}:")]
-    if not kept:
-        choices = nearest_choice(wanted, sorted({getattr(file, key) for file in files}))
-        raise NeuroclError(f"{root} has no scans with --{key} {wanted}. {choices}")
-    return kept
+    kept = []
+    for choice in wanted:
+        bare = choice.removeprefix(f"{key}-").lower()
+        if not (own := [file for file in files if f"{file.value(key).lower()}:".startswith(f"{bare}:")]):
+            flag = f"--{key} " if key in _OWN_FLAGS else f"--select {key}="
+            choices = nearest_choice(choice, sorted({file.value(key) for file in files}))
+            raise NeuroclError(f"{root} has no scans with {flag}{choice}. {choices}")
+        kept += [file.name for file in own]
+    names = set(kept)
+    return [file for file in files if file.name in names]
+
+
+def _wanted(options: Options) -> dict[str, list[str]]:
+    """The values of each entity that the options ask for."""
+    wanted = {
+        "suffix": [*options.suffix],
+        "space": [options.space] * bool(options.space),
+        "desc": [options.desc] * bool(options.desc),
+    }
+    for choice in options.select:
+        if not (parts := re.fullmatch(r"([A-Za-z]+)[=-](.+)", choice)):
+            raise NeuroclError(f"--select {choice} needs an entity and its value, as in acq=mprage or ce=none.")
+        wanted.setdefault(parts[1].lower(), []).append(parts[2])
+    return {key: [value for value in values if value] for key, values in wanted.items() if values}
+
+
+def by_entities(listing: Listing, options: Options) -> tuple[list[str], frozenset[str]]:
+    """For a tool's output, whose files are named as in BIDS: those that the options select, and the options used."""
+    if not (wanted := _wanted(options)) or not all(
+        re.search(r"(^|/)sub-[^/]+_[^/]+$", name) for name in listing.images
+    ):
+        return listing.images, frozenset()
+    files = [_parse(name) for name in listing.images]
+    for key, values in wanted.items():
+        files = _select(files, key, values, listing.root)
+    return [file.name for file in files], _FLAGS
+
+
+def _refuse_kinds(files: list[_File], wanted: dict[str, list[str]], root: Path) -> None:
+    """Sites differ in their acquisitions, but two in one visit, or a contrast agent in some, are two kinds of image."""
+    for key in sorted({key for file in files for key in file.entities} - _NOT_KINDS - set(wanted)):
+        kinds = defaultdict(set)
+        for file in files:
+            kinds[file.suffix, key == "ce" or (file.entities["sub"], file.entities.get("ses"))].add(file.value(key))
+        if several := sorted({value for values in kinds.values() if len(values) > 1 for value in values}):
+            choices = " or ".join(f"--select {key}={value}" for value in [*several, "all"])
+            raise NeuroclError(f"{root} holds several kinds of image, which differ in {key}. Choose: {choices}.")
 
 
 def _refuse_versions(files: list[_File], root: Path) -> None:
     for key in ("space", "desc"):
         versions = defaultdict(set)
         for file in files:
-            versions[file.acquisition].add(getattr(file, key))
+            versions[file.acquisition, file.suffix].add(getattr(file, key))
         if several := sorted({value for values in versions.values() if len(values) > 1 for value in values}):
             choices = " or ".join(f"--{key} {value}" for value in several)
             raise NeuroclError(f"{root} holds each scan in more than one {key}. Choose one: {choices}.")
@@ -108,14 +155,14 @@ def _sidecar_reader(root: Path, listing: Listing) -> Callable[[_File], dict[str,
     return read
 
 
-def _join_tables(scans: pd.DataFrame, root: Path) -> pd.DataFrame:
+def join_tables(scans: pd.DataFrame, root: Path) -> pd.DataFrame:
     # A derivative seldom repeats the tables of the dataset that it lies in.
     raw = next((folder.parent for folder in (root, root.parent) if folder.name == "derivatives"), root)
     home = root if (root / "participants.tsv").exists() else raw
     paths = [home / "participants.tsv", *sorted(home.glob("phenotype/[!.]*.tsv")), home / "sessions.tsv"]
     tables = [(path, read_table(path)) for path in paths if path.is_file()]
     visits = []
-    for name in scans["subject"].unique():
+    for name in scans["subject"].unique() if tables or scans["subject"].str.startswith("sub-").any() else ():
         if (path := home / f"{name}/{name}_sessions.tsv").is_file():
             columns = read_columns(path)
             rows = zip(*columns.values(), strict=True)
@@ -133,13 +180,21 @@ def _join_tables(scans: pd.DataFrame, root: Path) -> pd.DataFrame:
 def list_scans(listing: Listing, options: Options, channels: Sequence[str]) -> Cohort:
     root, names = listing.root, listing.images
     everything = [_parse(name) for name in names if _SCAN.match(name)]
-    if strays := [name for name in names if not _SCAN.match(name) and stem(name).endswith(f"_{options.suffix}")]:
+    wanted = {"suffix": ["T1w"]} | _wanted(options)
+    endings = tuple(f"_{suffix}" for suffix in wanted["suffix"])
+    if strays := [name for name in names if not _SCAN.match(name) and stem(name).endswith(endings)]:
         log.warning("%d scans lie outside the BIDS layout and are passed over: %s.", len(strays), some(strays, 2))
     files = [file for file in everything if file.entities.get("part", "mag") == "mag" and "sub" in file.entities]
-    for key in ("suffix", "space", "desc"):
-        files = _select(files, key, getattr(options, key), root)
+    if len(channels) > 1:
+        # A model of several contrasts finds them by its channels' names.
+        present = {file.suffix.lower() for file in files}
+        wanted["suffix"] = [name for name in channels if name in present] or wanted["suffix"]
+    for key, values in wanted.items():
+        files = _select(files, key, values, root)
     if not channels:
         _refuse_versions(files, root)
+        _refuse_kinds(files, wanted, root)
+    has_channels = len(wanted["suffix"]) > 1 or (len(channels) > 1 and wanted["suffix"][0] in channels)
     masks = {(f.acquisition, f.space): f.name for f in everything if f.suffix == "mask" and f.desc == "brain"}
     scanner = _sidecar_reader(root, listing)
     rows = []
@@ -151,10 +206,10 @@ def list_scans(listing: Listing, options: Options, channels: Sequence[str]) -> C
         row = {"path": f"{root}/{file.name}", "subject": subject, "session": session} | scanner(file)
         if options.brain_mask and (mask := masks.get((file.acquisition, file.space))):
             row["mask"] = f"{root}/{mask}"
-        rows.append(row)
+        rows.append(row | ({"channel": file.suffix} if has_channels else {}))
     scans = scan_table(rows)
     # The institution stands in for the site only where no table names one.
     institutions, scans["site"] = scans["site"].copy(), ""
-    scans = _join_tables(scans, root)
+    scans = join_tables(scans, root)
     scans["site"] = scans["site"].where(scans["site"] != "", institutions)
-    return Cohort(scans, f"the BIDS names ({files[0].suffix})")
+    return Cohort(scans, f"the BIDS names ({', '.join(dict.fromkeys(f.suffix for f in files))})", honoured=_FLAGS)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from neurocl.config.text import read_json
 from neurocl.data.cohort import Cohort, scan_table
@@ -33,25 +34,47 @@ def _by_channel(names: list[str]) -> bool:
     return all(matches) and sum(match[2] == "0000" for match in matches if match) > len(cases) / 2
 
 
-def _description(path: Path) -> tuple[list[str], dict[int, str]]:
-    """The channels' names and the labels' names."""
+class _Description(NamedTuple):
+    channels: list[str]
+    label_names: dict[int, str]
+    values: frozenset[int]
+    ignored: int | None
+    pairs: dict[str, str]  # the Decathlon's list of each image's label file
+
+
+def _labels(declared: dict[str, Any], path: Path) -> tuple[dict[int, str], frozenset[int], int | None]:
+    names, values = {}, set()
+    for key, value in declared.items():
+        # nnU-Net 2 maps names to values, or to lists of them for regions; the Decathlon maps values to names.
+        is_by_value = key.isdigit() and isinstance(value, str)
+        own = [int(key)] if is_by_value else list(map(int, value if isinstance(value, list) else [value]))
+        values |= set(own)
+        if len(own) == 1:
+            names[own[0]] = value if is_by_value else key
+        else:
+            log.warning(
+                "%s: the region %s is not kept. Its labels %s are learned and scored each alone.", path, key, own
+            )
+    return names, frozenset(values), int(declared["ignore"]) if "ignore" in declared else None
+
+
+def _description(path: Path, options: Options) -> _Description:
     if not path.is_file():
-        return [], {}
+        return _Description([], {}, frozenset(), None, {})
     try:
         content = read_json(path)
         channels = content.get("channel_names") or content.get("modality") or {}
         names = [re.sub(r"\W+", "_", str(channels[key]).lower()) for key in sorted(channels, key=int)]
-        labels = {}
-        for key, value in content.get("labels", {}).items():
-            # nnU-Net 2 maps names to values, or to lists of them for regions; the Decathlon maps values to names.
-            values = value if isinstance(value, list) else [value]
-            if key.isdigit() and isinstance(value, str):
-                labels[int(key)] = value
-            elif len(values) == 1:
-                labels[int(values[0])] = key
-    except (ValueError, TypeError, AttributeError) as error:
+        labels = _labels(content.get("labels", {}), path)
+        listed = [case for case in content.get("training") or () if isinstance(case, dict)]
+        pairs = {stem(Path(case["image"]).name): stem(Path(case["label"]).name) for case in listed}
+    except (ValueError, TypeError, AttributeError, KeyError) as error:
         raise NeuroclError(f"{path} is not a Decathlon or nnU-Net description: {error}.") from None
-    return [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)], labels
+    if (scaled := [name for name in names if name.endswith("_to_0_1")]) and not (options.normalise or options.like):
+        raise NeuroclError(f"{path} asks for nnU-Net's {scaled[0]}, which neurocl lacks. Choose one with --normalise.")
+    if content.get("dataset") and isinstance(content["dataset"], dict):
+        raise NeuroclError(f"{path} lists its files under `dataset`, which is not read. Give them in a manifest.")
+    return _Description([n if names.count(n) == 1 else f"{n}_{index}" for index, n in enumerate(names)], *labels, pairs)
 
 
 def _cases(root: Path, names: list[str], channels: list[str], split_files: bool) -> Cohort:
@@ -66,20 +89,18 @@ def _cases(root: Path, names: list[str], channels: list[str], split_files: bool)
         channels = ["image"] if count == 1 else [f"channel_{index}" for index in range(count)]
     elif split_files and count != len(channels):
         raise NeuroclError(f"{root} has {count} files for a case, but the channels are {', '.join(channels)}.")
-    rows, reasons = [], []
+    rows = []
     for case, files in cases.items():
-        by_channel = {f"path_{channels[index]}": path for index, path in files.items()} if count > 1 else {}
+        by_channel = {f"path_{channels[index]}": files.get(index, "") for index in range(count)} if count > 1 else {}
         rows.append({"path": files[min(files)], "subject": case} | by_channel)
-        absent = [f"{case}_{index:04d}" for index in range(count) if index not in files]
-        reasons.append(f"a channel's file is missing: {', '.join(absent)}" if absent else "")
-    return Cohort(scan_table(rows), "the case names, a subject for each", tuple(channels)).without(reasons)
+    return Cohort(scan_table(rows), "the case names, a subject for each", tuple(channels))
 
 
 def list_scans(listing: Listing, options: Options, channels: Sequence[str]) -> Cohort:
     root, names = listing.root, listing.images
     if not (images := [name for name in names if name.startswith("imagesTr/")]):
         return _cases(root, names, list(channels), split_files=True)
-    channels, label_names = _description(root / "dataset.json")
+    channels, label_names, values, ignored, pairs = _description(root / "dataset.json", options)
     labels = {stem(name.rpartition("/")[2]): f"{root}/{name}" for name in names if name.startswith("labelsTr/")}
     if not channels:
         try:
@@ -89,9 +110,10 @@ def list_scans(listing: Listing, options: Options, channels: Sequence[str]) -> C
                 raise NeuroclError(f"{root} has 4D images, so it needs a dataset.json that names them.") from None
     numbered_cases = any(stem(name.rpartition("/")[2]) in labels for name in images)
     cohort = _cases(root, images, channels, _by_channel(images) and not numbered_cases)
-    cohort = cohort.assign(segmentation=(labels.get(case, "") for case in cohort.scans["subject"]))
+    cohort = cohort.assign(segmentation=(labels.get(pairs.get(case, case), "") for case in cohort.scans["subject"]))
     if unlabelled := list(cohort.scans["segmentation"]).count(""):
         log.warning("%d of %d cases have no file in %s.", unlabelled, len(cohort.scans), root / "labelsTr")
     if others := sum(name.startswith("imagesTs/") for name in names):
         log.info("imagesTs (%d files) is passed over; give that folder to `neurocl predict`.", others)
-    return replace(cohort, label_names=label_names)
+    declared = dict.fromkeys(labels.values(), (values | {0}, ignored)) if values else {}
+    return replace(cohort, label_names=label_names, declared=declared)

@@ -3,17 +3,20 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Protocol
 
 import pandas as pd
 
 from neurocl.data.cohort import Cohort, scan_table
+from neurocl.data.images.dicom.files import is_dicom
 from neurocl.data.images.volumes import EXTENSION, stem
-from neurocl.data.layouts import bids, decathlon, folder
+from neurocl.data.layouts import bids, decathlon, dicom, folder
+from neurocl.data.layouts.contrasts import as_channels
 from neurocl.data.layouts.listing import Listing, absolute, list_files
 from neurocl.data.layouts.manifest import read_manifest
+from neurocl.data.layouts.patterns import fits
 from neurocl.data.options import Options
 from neurocl.data.store import is_store
 from neurocl.data.tables.files import TABLE_SUFFIXES, column_named
@@ -34,32 +37,58 @@ class Layout(Protocol):
 
 
 LAYOUTS: list[Layout] = [decathlon, bids]
+_APPLIES = dict.fromkeys(("suffix", "space", "desc", "select"), "files that are named as in BIDS") | {
+    "series": "folders of DICOM files",
+    "pattern": "folders with files that it matches",
+}
+_INSTEAD = ", or select files with --pattern"
+_FORMATS = "NIfTI, DICOM, NRRD, MetaImage, Analyze or MGH"
 
 
-def read_source(source: Path, options: Options, channels: Sequence[str] = ()) -> Cohort:
+def _listed(source: Path, options: Options, channels: Sequence[str]) -> Cohort:
     source = absolute(source)
     if not os.path.lexists(source):
         siblings = [path.name for path in source.parent.glob("[!.]*")]
         hint = nearest_choice(source.name, siblings) if siblings else ""
         raise NeuroclError(f"{source} does not exist. {hint if hint.startswith('Did') else ''}".strip())
     if not source.is_dir():
-        if EXTENSION.search(source.name):
+        if EXTENSION.search(source.name) or is_dicom(source):
             return folder.list_scans(Listing(source.parent, [source.name], {}), options, channels)
         if source.suffix.lower() in TABLE_SUFFIXES:
             return read_manifest(source, options, need_subjects=not channels)
-        raise NeuroclError(
-            f"{source} is neither a scan (.nii, .nii.gz, .hdr, .mgz) nor a manifest (.csv, .tsv, .xlsx)."
-        )
+        raise NeuroclError(f"{source} is neither a scan ({_FORMATS}) nor a manifest (.csv, .tsv, .xlsx).")
     if is_store(source):
         raise NeuroclError(f"{source} is a store already. To prepare its scans anew, give {source / 'scans.tsv'}.")
     listing = list_files(source)
+    if listing.dicom_folders and (options.series or not listing.images):
+        return dicom.list_scans(listing, options, channels)
+    if listing.dicom_folders:
+        message = "%s also holds DICOM files, which are passed over (%s). --series takes those instead."
+        log.warning(message, source, some(listing.dicom_folders, 2) or "at its top")
     if not listing.images:
         hint = " Name a folder inside its derivatives." if (source / "derivatives").is_dir() else ""
-        raise NeuroclError(f"{source} holds no scans (.nii, .nii.gz, .hdr/.img, .mgz).{hint}")
+        raise NeuroclError(f"{source} holds no scans ({_FORMATS}).{hint}")
     # With several sources, a pattern is for the folders that it fits.
-    patterned = options.pattern and folder.fits(options.pattern, listing.images)
+    patterned = options.pattern and fits(options.pattern, listing.images)
     layout = next((layout for layout in LAYOUTS if not patterned and layout.recognises(listing, channels)), folder)
     return layout.list_scans(listing, options, channels)
+
+
+def read_source(source: Path, options: Options, channels: Sequence[str] = ()) -> Cohort:
+    cohort = _listed(source, options, channels)
+    if cohort.from_manifest or not cohort.has("channel"):
+        return cohort
+    return as_channels(cohort, (*channels, *options.suffix, *(choice.partition("=")[0] for choice in options.series)))
+
+
+def _refuse_unused(options: Options, cohorts: Iterable[Cohort]) -> None:
+    honoured = {name for cohort in cohorts for name in cohort.honoured}
+    for name, applies in _APPLIES.items():
+        # T1w is what a plain folder is taken to hold.
+        if (value := getattr(options, name)) and value != ("T1w",) and name not in honoured:
+            raise NeuroclError(
+                f"--{name} has no effect here: it is for {applies}. Drop it{_INSTEAD * (name != 'pattern')}."
+            )
 
 
 def _cohort_names(sources: list[Path]) -> list[str]:
@@ -94,9 +123,9 @@ def _merged(cohorts: dict[str, Cohort]) -> Cohort:
         log.info("IDs in more than one cohort are different people unless --aliases joins them: %s", some(shared))
     scans, excluded = scan_table(pd.concat(tables)), sum((cohort.excluded for cohort in cohorts.values()), ())
     listed = any(cohort.from_manifest for cohort in cohorts.values())
-    return Cohort(
-        scans, "each cohort's names", first.channels, excluded, label_names, scoped=True, from_manifest=listed
-    )
+    declared = {path: values for cohort in cohorts.values() for path, values in cohort.declared.items()}
+    how = "each cohort's names"
+    return Cohort(scans, how, first.channels, excluded, label_names, True, from_manifest=listed, declared=declared)
 
 
 def list_scans(sources: Sequence[Path | str], options: Options) -> Cohort:
@@ -104,13 +133,17 @@ def list_scans(sources: Sequence[Path | str], options: Options) -> Cohort:
     paths = [absolute(source) for source in sources]
     if not paths:
         raise NeuroclError("Name at least one source: a folder of scans, a scan or a manifest.")
+    if len(paths) > 1 and any(map(is_dicom, paths[:2])):
+        raise NeuroclError("Name the folder of the DICOM files, not each file.")
     if len(paths) > 1 and all(EXTENSION.search(path.name) and not path.is_dir() for path in paths):
         # A shell's wildcard lists the scans of one cohort.
         root = Path(os.path.commonpath([path.parent for path in paths]))
         names = sorted({str(path.relative_to(root)) for path in paths})
-        cohorts = {stem(root.name): folder.list_scans(Listing(root, names, {}), options, ())}
+        cohort = folder.list_scans(Listing(root, names, {}), options, ())
+        cohorts = {stem(root.name): as_channels(cohort, options.suffix) if cohort.has("channel") else cohort}
     else:
         cohorts = {name: read_source(path, options) for name, path in zip(_cohort_names(paths), paths, strict=True)}
+    _refuse_unused(options, cohorts.values())
     for name, cohort in cohorts.items():
         scans = cohort.scans
         if scans.empty:

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 import pandas as pd
 
 from neurocl.data.cohort import Cohort, scan_table
+from neurocl.data.layouts.contrasts import first_paths
 from neurocl.data.layouts.listing import absolute
 from neurocl.data.options import Options
 from neurocl.data.tables.columns import SESSION_NAMES, SUBJECT_NAMES, find_column, is_file_column
@@ -71,11 +72,11 @@ def read_manifest(path: Path, options: Options, need_subjects: bool) -> Cohort:
     for name in filter(is_file_column, list(table.columns)):
         table[name] = [_located(cell, path.parent) for cell in table[name]]
     if channels:
-        if "path" in table and not any(table["path"].equals(table[f"path_{channel}"]) for channel in channels):
+        if "path" in table and not (table[[f"path_{c}" for c in channels]].eq(table["path"], axis=0)).any(axis=1).all():
             raise NeuroclError(
                 f"{path} has both `path` and path_{channels[0]}. Name each channel's column path_<name>."
             )
-        table["path"] = table[f"path_{channels[0]}"]
+        table["path"] = first_paths(table.assign(path=""), channels)
     table = scan_table(table)
     if not need_subjects:
         table["subject"] = table["subject"].where(table["subject"] != "", table["path"])
@@ -83,7 +84,7 @@ def read_manifest(path: Path, options: Options, need_subjects: bool) -> Cohort:
     scans = table.drop_duplicates(ignore_index=True)
     if len(scans) < len(table):
         log.warning("%s repeats %d rows; each is used once.", path, len(table) - len(scans))
-    needed = [*([f"path_{channel}" for channel in channels] or ["path"]), "subject"]
+    needed = ["path", "subject"]
     gaps = [[name for name in needed if not row[name]] for row in scans[needed].to_dict("records")]
     cohort = Cohort(scans, f"the column {subject}", channels or ("image",), from_manifest=True)
     cohort = cohort.assign(path=scans["path"].where(scans["path"] != "", f"{path}, subject " + scans["subject"]))

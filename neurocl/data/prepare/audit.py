@@ -1,7 +1,6 @@
 """What `prepare` tells the user about a cohort."""
 
 import logging
-import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,10 +9,10 @@ from typing import Any
 import pandas as pd
 
 from neurocl.data.prepare.decoding import Decoded
+from neurocl.data.prepare.plausibility import unlikeness, usual_range
 from neurocl.data.preprocessing import Preprocessing
 from neurocl.data.store import Store
 from neurocl.data.store.index import Index
-from neurocl.data.tables.cells import NUMBER
 from neurocl.data.tables.columns import SPLITS, label_columns
 from neurocl.data.tables.files import write_table
 from neurocl.errors import NeuroclError, counted, some
@@ -28,7 +27,10 @@ def describe(settings: Preprocessing) -> str:
     extent = "x".join(map(str, settings.shape)) if settings.shape else "each scan's own extent"
     parts = [f"RAS at {settings.spacing:g} mm, {extent}"]
     parts += [f"cropped to the foreground of {settings.crop_to}"] * bool(settings.crop_to)
-    parts += ["brain-masked"] * settings.brain_mask
+    parts += ["rigidly aligned to the MNI template"] * settings.registered
+    parts += ["skull-stripped by deepbet" if settings.stripped else "brain-masked"] * settings.brain_mask
+    parts += ["bias-corrected by N4"] * settings.bias_corrected
+    parts += ["missing channels as 0"] * settings.allow_missing
     methods = ", ".join(map("=".join, zip(settings.channels, settings.normalisation, strict=True)))
     return f"{', '.join(parts)}; normalisation {methods}"
 
@@ -42,33 +44,46 @@ def warn_of_exclusions(excluded: Sequence[tuple[str, str]]) -> None:
         log.warning("%d scans are left out:%s", len(excluded), listed(excluded))
 
 
-def warn_of_stray_text(scans: pd.DataFrame) -> None:
-    """One word among numbers makes a label categorical, and one slip of spelling makes a new class."""
-    for column in ["site", *label_columns(scans.columns)]:
-        values = set(scans[column]) - {""}
-        spellings = defaultdict(list)
-        for value in sorted(values):
-            spellings[unicodedata.normalize("NFKC", value).casefold().rstrip(".")].append(value)
-        if alike := [" and ".join(group) for group in spellings.values() if len(group) > 1]:
-            log.warning("The label %s has classes that differ only in spelling: %s.", column, some(alike, 3, "; "))
-        if 0 < len(words := sorted(value for value in values if not NUMBER.fullmatch(value))) < len(values) / 2:
-            log.warning("The label %s counts as text, as not all its values are numbers: %s.", column, some(words))
-
-
 def doubts_of(record: dict[str, Any]) -> list[str]:
     cut = record["cut_off"] > CUT_OFF_SHARE
     return record["doubts"] + [f"head cut off by the field of view: {record['cut_off']:.0%}"] * cut
 
 
-def warn_of_doubts(decoded: Decoded) -> None:
+def unlike_the_rest(profiles: Sequence[list[float] | None], scans: pd.DataFrame, same_extent: bool) -> dict[int, str]:
+    """By row, how a scan differs from most. Contrasts that were stored as scans of their own are compared apart."""
+    groups, found = defaultdict(dict), {}  # type: ignore[var-annotated]
+    for row, (profile, contrast) in enumerate(zip(profiles, scans.get("contrast", [""] * len(scans)), strict=True)):
+        if profile:
+            groups[contrast][row] = profile
+    for group in groups.values():
+        bounds = usual_range([*group.values()]).tolist()
+        found |= {row: how for row, profile in group.items() if (how := unlikeness(profile, bounds, same_extent))}
+    return {row: f"another kind of image than most, it seems, as {how}" for row, how in found.items()}
+
+
+def warn_of_doubts(decoded: Decoded, among_themselves: bool = True) -> None:
     """One warning for each kind of doubt, naming the first scans."""
-    kinds = defaultdict(list)
-    for path, place in zip(decoded.cohort.scans["path"], decoded.places, strict=True):
-        for doubt in doubts_of(decoded.shards.record(place)):
+    kinds, scans, profiles = defaultdict(list), decoded.cohort.scans, []
+    for path, record in zip(scans["path"], map(decoded.shards.record, decoded.places), strict=True):
+        profiles.append(record.get("profile"))
+        for doubt in doubts_of(record):
             kind, _, amount = doubt.rpartition(": ") if doubt[-1] in "%0123456789" else (doubt, "", "")
             kinds[kind].append(f"{path} ({amount})" if amount else path)
-    for kind, scans in kinds.items():
-        log.warning("%s, in %d scans:\n  %s", kind, len(scans), some(scans, 5, "\n  "))
+    for row, kind in unlike_the_rest(profiles, scans, bool(decoded.settings.shape)).items() if among_themselves else ():
+        kinds[kind].append(scans["path"].iloc[row])
+    for kind, paths in kinds.items():
+        log.warning("%s, in %d scans:\n  %s", kind, len(paths), some(paths, 5, "\n  "))
+
+
+def warn_if_unlike(store: Store, bounds: Sequence[Sequence[float]]) -> None:
+    """`bounds` are those of the scans that a model was trained on."""
+    profiles = zip(store.scans["path"], (store.record(row).get("profile") for row in range(len(store))), strict=True)
+    same_extent = bool(store.preprocessing.shape)
+    if odd := [f"{path}: {how}" for path, own in profiles if own and (how := unlikeness(own, bounds, same_extent))]:
+        message = (
+            "%d of %d scans are unlike those that the model was trained on, so its outputs may mean nothing:\n  %s"
+        )
+        log.warning(message, len(odd), len(store), some(odd, 5, "\n  "))
 
 
 def identical_scans(digests: Sequence[str]) -> list[list[int]]:

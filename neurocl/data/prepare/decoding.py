@@ -27,6 +27,7 @@ from neurocl.data.store.index import Index, Place, checksum
 from neurocl.data.store.shards import Shards
 from neurocl.errors import NeuroclError, counted, some
 from neurocl.system.cores import allowed_cores
+from neurocl.system.extras import require_extra
 from neurocl.system.progress import track
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ class Decoded:
 
 
 def _on_disk(scan: ScanFiles) -> list[Path]:
-    names = filter(None, (*scan.images, scan.mask, scan.segmentation))
+    names = filter(None, (*scan.images, scan.mask, scan.segmentation, scan.anchor))
     return [path for name in names for path in reader_for(name).files_of(Path(name))]
 
 
@@ -62,11 +63,13 @@ def _stamp(scan: ScanFiles) -> str:
         states = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(Path.stat, _on_disk(scan))]
     except (OSError, ValueError, UnusableScan):
         return ""
-    return checksum(repr((scan, states)).encode())
+    return checksum(repr((scan, states)).replace(", anchor=''", "").encode())
 
 
 def _file_hash(scan: ScanFiles) -> str:
     digests = [repr((len(scan.images), bool(scan.mask), bool(scan.segmentation)))]
+    if scan.anchor or not all(scan.images):
+        digests.append(repr([bool(path) for path in (*scan.images, scan.anchor)]))
     for path in _on_disk(scan):
         with path.open("rb") as file:
             digests.append(hashlib.file_digest(file, "sha256").hexdigest())
@@ -97,12 +100,20 @@ def _keep_unreachable(
     for row, scan in enumerate(files):
         if places[row] is None and scan in stored and stored[scan][0] in whole and not _is_reachable(scan):
             places[row], stamps[row] = stored[scan]
-            kept.append(scan.images[0])
+            kept.append(scan.first)
     if kept:
         log.warning(
             "The sources of %s cannot be reached, so they are kept as stored: %s. To drop one, stop listing it.",
             *(counted(len(kept), "scan"), some(kept, 3)),
         )
+
+
+def _against_declaration(path: str, found: list[int], declared: frozenset[int], ignored: int | None) -> str:
+    if ignored in found:
+        return f"{path}: has nnU-Net's `ignore` label ({ignored}); neurocl cannot learn from partly labelled volumes"
+    if others := sorted(set(found) - declared):
+        return f"{path}: has the value {some(others)}, and dataset.json declares only {some(sorted(declared), 8)}"
+    return ""
 
 
 def _in_parallel(work: Callable[[int], T], rows: list[int], workers: int) -> Iterator[T]:
@@ -124,8 +135,10 @@ def _in_parallel(work: Callable[[int], T], rows: list[int], workers: int) -> Ite
 def decode(
     plan: Plan, out: Path, earlier: Index | None = None, workers: int | None = None, check_all: bool = False
 ) -> Decoded:
+    if plan.settings.registered or plan.settings.stripped or plan.settings.bias_corrected:
+        require_extra("raw", "Registering, stripping or bias-correcting scans")
     settings, files, shards = plan.settings, plan.files(), Shards(out, earlier)
-    recipe = checksum(f"{CONVERSION_VERSION}{settings.model_dump_json()}".encode())
+    recipe = checksum(f"{CONVERSION_VERSION}{settings.model_dump_json(exclude={'allow_missing'})}".encode())
     by_stamp, by_hash = {}, {}
     for place, record in shards.survivors(recipe, check_all):
         by_stamp[record["stamp"]] = by_hash[record["files"]] = place
@@ -155,7 +168,7 @@ def decode(
         scan = files[row]
         try:
             # The headers go first, so that a huge file is refused before it is hashed.
-            for path in scan.images:
+            for path in filter(None, scan.images):
                 read_header(path, len(settings.channels) // len(scan.images))
             for path in filter(None, (scan.mask, scan.segmentation)):
                 read_header(path)
@@ -165,9 +178,9 @@ def decode(
         except UnusableScan as error:
             return UnusableScan(error.path, error.reason)  # without the traceback, which holds the arrays
         except OSError as error:
-            return UnusableScan(error.filename or scan.images[0], f"cannot be read: {error.strerror}")
+            return UnusableScan(error.filename or scan.first, f"cannot be read: {error.strerror}")
         except MemoryError:
-            raise NeuroclError(f"Out of memory at {scan.images[0]}. Run again with fewer --workers.") from None
+            raise NeuroclError(f"Out of memory at {scan.first}. Run again with fewer --workers.") from None
         keys = {"recipe": recipe, "stamp": stamps[row], "files": file_hash, "checksum": checksum(content)}
         return Converted(content, facts | keys)
 
@@ -175,14 +188,20 @@ def decode(
     results = _in_parallel(work, pending, workers or min(allowed_cores(), MAX_DEFAULT_WORKERS))
     for result, row in zip(track(results, "scan", len(pending)), pending, strict=True):
         if isinstance(result, UnusableScan):
-            own = result.path == files[row].images[0]
+            own = result.path == files[row].first
             reasons[row] = result.reason if own else f"{result.path}: {result.reason}"
         elif isinstance(result, Converted):
             places[row], decoded = shards.append(*result), decoded + 1
         else:
             places[row] = result
+    for row, place in enumerate(places):
+        if place and (declared := plan.cohort.declared.get(files[row].segmentation)):
+            reasons[row] = _against_declaration(
+                files[row].segmentation, shards.record(place)["label_values"], *declared
+            )
+            places[row] = None if reasons[row] else place
     kept, stamps = [place for place in places if place], list(compress(stamps, places))
-    if reused := len(kept) - decoded:
+    if (reused := len(kept) - decoded) > 0:
         log.info("%d scans were in the store already; %d are new or changed.", reused, decoded)
     digests = [shards.record(place)["digest"] for place in kept]
     return Decoded(plan.cohort.without(reasons), settings, shards, kept, stamps, digests)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from neurocl.config.text import read_json
 from neurocl.data.cohort import Cohort
+from neurocl.data.layouts.contrasts import first_paths
 from neurocl.data.preprocessing import Preprocessing, default_normalisation, modality_of, window_of
 from neurocl.data.store.index import is_store, read_index
 from neurocl.errors import NeuroclError
@@ -28,20 +29,23 @@ def read_preprocessing(path: Path) -> Preprocessing:
 
 def without_masks(cohort: Cohort) -> Cohort:
     if cohort.has("mask"):
-        log.info("The `mask` column is not used, because the scans to match were not masked.")
+        log.info("The `mask` column is not used, because the scans to match were not masked, or --strip makes masks.")
     return replace(cohort, scans=cohort.scans.drop(columns="mask", errors="ignore"))
 
 
-def with_channels(cohort: Cohort, wanted: tuple[str, ...]) -> Cohort:
+def with_channels(cohort: Cohort, wanted: tuple[str, ...], allow_missing: bool = False) -> Cohort:
     """Only the `wanted` channels, in that order. A lone channel passes for any other, but not in silence."""
     found = cohort.channels
+    if allow_missing and set(found) < set(wanted):
+        absent = {f"path_{name}": [""] * len(cohort.scans) for name in wanted if name not in found}
+        cohort = cohort.assign(**absent, **({f"path_{found[0]}": cohort.scans["path"]} if len(found) == 1 else {}))
     if len(found) == len(wanted) == 1:
         if found != wanted and "image" not in found + wanted:
             log.warning("The channel %s is prepared as %s was.", *found, *wanted)
     elif all(f"path_{channel}" in cohort.scans for channel in wanted):
         if unused := [channel for channel in found if channel not in wanted]:
             log.info("These channels are not used: %s.", ", ".join(unused))
-        cohort = cohort.assign(path=cohort.scans[f"path_{wanted[0]}"])
+        cohort = cohort.assign(path=first_paths(cohort.scans, wanted))
     elif found != wanted:
         raise NeuroclError(
             f"The channels {', '.join(wanted)} are needed, and the scans have {', '.join(found)}. "
@@ -53,7 +57,7 @@ def with_channels(cohort: Cohort, wanted: tuple[str, ...]) -> Cohort:
 def adapted(cohort: Cohort, like: Preprocessing) -> tuple[Cohort, Preprocessing]:
     """Both with the same channels. Weights for one channel can start a model with several, so those are all kept."""
     if len(like.channels) > 1 or cohort.channels == ("image",):
-        return with_channels(cohort, like.channels), like
+        return with_channels(cohort, like.channels, like.allow_missing), like
     [name], [method] = like.channels, like.normalisation
     modality = "CT" if window_of(method) and name == "image" else modality_of(name)
     alike = [channel for channel in cohort.channels if modality_of(channel) == modality]

@@ -44,8 +44,11 @@ def _people(scans: pd.DataFrame, path: Path) -> list[str]:
 def add_labels(cohort: Cohort, options: Options) -> Cohort:
     # A column named on the command line need only be in one of the tables.
     lone_table = len(options.labels) == 1 and not cohort.from_manifest
-    for path in options.labels:
-        table, named = read_table(path), (options.id_column, options.session_column)
+    tables, named = {path: read_table(path) for path in options.labels}, (options.id_column, options.session_column)
+    for flag, name in zip(("--id-column", "--session-column"), named, strict=True):
+        if name and not (lone_table or cohort.from_manifest or any(column_named(t, name) for t in tables.values())):
+            raise NeuroclError(f"{flag} {name} has no effect: no table of --labels has that column.")
+    for path, table in tables.items():
         key, visit = (name if name and (lone_table or column_named(table, name)) else None for name in named)
         cohort = replace(cohort, scans=join_labels(cohort.scans, table, path, key, visit, cohort.scoped))
     return cohort.assign(subject=_people(cohort.scans, options.aliases)) if options.aliases else cohort

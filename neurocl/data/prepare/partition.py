@@ -69,10 +69,6 @@ def settle_splits(decoded: Decoded, options: Options, earlier: Index | None) -> 
             name: by_voxels[digest] for name, digest in zip(subjects, digests, strict=True) if digest in by_voxels
         }
         frozen |= earlier.splits["subjects"]
-        if earlier.splits["drawn_by"] != drawn_by:
-            log.warning(
-                "The split options changed, but subjects already in the store keep theirs. --resplit draws anew."
-            )
     requested = requested_splits(scans, options)
 
     shares = split_shares(options.fractions)
@@ -92,4 +88,7 @@ def settle_splits(decoded: Decoded, options: Options, earlier: Index | None) -> 
         if moved := {name for name, digest in rows if digest in known and (digest, splits[name]) not in before}:
             message = "%d subjects change split (%s). Models trained on the earlier store may have seen them."
             log.warning(message, len(moved), some(sorted(moved)))
+        elif earlier.splits["drawn_by"] != drawn_by and not options.resplit:
+            message = "The split options changed, but subjects already in the store keep theirs. --resplit draws anew."
+            log.warning(message)
     return FrozenSplits(subjects=splits, drawn_by=drawn_by)

@@ -22,6 +22,7 @@ from neurocl.data.prepare.publishing import publish
 from neurocl.data.prepare.report import write_report
 from neurocl.data.store import Store, is_store
 from neurocl.data.store.index import INDEX, Index, NewerFormat, read_index
+from neurocl.data.tables.codes import warn_of_stray_values
 from neurocl.data.tables.columns import label_columns
 from neurocl.errors import NeuroclError, some
 from neurocl.storage.atomic import remove_partial_files
@@ -76,14 +77,14 @@ def _read_options(options: dict[str, Any]) -> Options:
 
 def _plan(sources: Sources, options: Options) -> Plan:
     like = read_preprocessing(options.like.expanduser()) if options.like else None
-    if like and like.brain_mask:
+    if like and like.brain_mask and not (like.stripped or options.strip):
         options = options.model_copy(update={"brain_mask": True})
     listed = list_scans([sources] if isinstance(sources, Path | str) else sources, options)
     labelled = add_labels(listed, options)
     plan = plan_work(labelled, options, like)
     # A mistake in the split options should not wait for hours of decoding.
     requested_splits(plan.cohort.scans, options)
-    audit.warn_of_stray_text(plan.cohort.scans)
+    warn_of_stray_values(plan.cohort.scans)
     log.info("Preprocessing: %s", audit.describe(plan.settings))
     return plan
 

@@ -21,6 +21,9 @@ MAX_THUMBNAILS = 96
 MAX_LISTED = 200
 MAX_LABELS = 30
 OUTLIER_SCORE = 4.0
+MAX_WORST = 6
+# By a record's entry: the heading, and whether more is worse.
+_WORST = {"match": ("The worst alignments", False), "raggedness": ("The worst brain masks", True)}
 
 
 def outlier_scores(sketches: np.ndarray) -> np.ndarray:
@@ -35,6 +38,14 @@ def outlier_scores(sketches: np.ndarray) -> np.ndarray:
 def _thumbnail(store: Store, row: int) -> str:
     labels = store.segmentation(row) if store.has_segmentation(row) else None
     return thumbnail(store.voxels(row), labels, store.label_values)
+
+
+def _worst(store: Store, name: str, values: dict[int, float]) -> list[dict[str, Any]]:
+    rows = sorted(values, key=values.__getitem__, reverse=_WORST[name][1])[:MAX_WORST]
+    return [
+        {"scan": store.scans.iloc[row], "text": f"{name} {values[row]:.2f}", "image": _thumbnail(store, row)}
+        for row in rows
+    ]
 
 
 def _cohort_rows(store: Store) -> list[tuple[str, list[str]]]:
@@ -76,8 +87,12 @@ def write_report(store: Store, excluded: Sequence[tuple[str, str]]) -> None:
     doubts: dict[int, list[str]] = {}
     geometry: dict[str, Counter[str]] = {name: Counter() for name in ("Spacing, mm", "Shape", "Orientation")}
     orientations: dict[bytes, str] = {}
+    profiles, quality = [], {name: dict[int, float]() for name in _WORST}
     for row in range(len(store)):
         record = store.record(row)
+        profiles.append(record.get("profile"))
+        for name in _WORST.keys() & record.keys():
+            quality[name][row] = record[name]
         sketches += base64.b64decode(record["sketch"])
         digests.append(record["digest"])
         if found := audit.doubts_of(record):
@@ -89,6 +104,8 @@ def write_report(store: Store, excluded: Sequence[tuple[str, str]]) -> None:
         geometry["Shape"][" \xd7 ".join(map(str, record["source_shape"]))] += 1
         geometry["Orientation"][orientations[key]] += 1
 
+    for row, how in audit.unlike_the_rest(profiles, scans, bool(store.preprocessing.shape)).items():
+        doubts.setdefault(row, []).append(how)
     scores = outlier_scores(np.frombuffer(sketches, np.uint8).reshape(len(store), -1))
     ranked = np.argsort(-scores, kind="stable").tolist()
     # The most unusual scans, then flagged ones, then an even sample down to the most typical for comparison.
@@ -125,4 +142,5 @@ def write_report(store: Store, excluded: Sequence[tuple[str, str]]) -> None:
         outlier_count=int((scores > OUTLIER_SCORE).sum()),
         outlier_score=OUTLIER_SCORE,
         cards=cards,
+        worst={_WORST[name][0]: _worst(store, name, values) for name, values in quality.items() if values},
     )

@@ -15,7 +15,7 @@ from neurocl.storage.checksums import is_intact, sealed
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INDEX, SHARDS = "store.json", "shards"
 REMEDY = "Run the same `neurocl prepare` again, with --verify, to mend it."
 
@@ -54,7 +54,11 @@ class Index:
         return list(zip(self.shard, self.line, strict=True))
 
     def write(self, folder: Path) -> None:
-        keys = {"format_version": FORMAT_VERSION, **vars(self), "preprocessing": self.preprocessing.model_dump()}
+        keys = {
+            "format_version": self.preprocessing.format_version,
+            **vars(self),
+            "preprocessing": self.preprocessing.model_dump(),
+        }
         write_text(folder / INDEX, json.dumps(sealed(keys)))
 
 

@@ -117,11 +117,17 @@ class Store:
         """A hash of the source's voxels: the same at any spacing, under any name and in any axis order."""
         return self.record(row)["digest"]
 
-    def affine(self, row: int) -> np.ndarray:
-        """4x4, from stored voxels to the source's world in millimetres."""
+    def stored_affine(self, row: int) -> np.ndarray:
+        """4x4, from stored voxels to millimetres: the template's if the scans were registered."""
         affine = np.diag([self.preprocessing.spacing] * 3 + [1.0])
         affine[:3, 3] = self.record(row)["origin"]
         return affine
+
+    def affine(self, row: int) -> np.ndarray:
+        """4x4, from stored voxels to the source's world in millimetres."""
+        if moved := self.record(row).get("to_template"):
+            return np.linalg.solve([*moved, [0, 0, 0, 1]], self.stored_affine(row))
+        return self.stored_affine(row)
 
     def source_grid(self, row: int) -> tuple[tuple[int, int, int], np.ndarray]:
         """The first channel's shape and affine, in its file's axis order and in millimetres."""
@@ -131,7 +137,8 @@ class Store:
     def source_paths(self, row: int) -> dict[str, Path]:
         """The file of each channel, and of the `mask` and the `segmentation` where the row has them."""
         scan = self.scans.iloc[row]
-        paths = {name: scan.get(f"path_{name}") or scan["path"] for name in self.preprocessing.channels}
+        present = [name for name in self.preprocessing.channels if name not in self.record(row).get("missing", ())]
+        paths = {name: scan.get(f"path_{name}") or scan["path"] for name in present}
         paths |= {role: scan[role] for role in ("mask", "segmentation") if scan.get(role)}
         return {name: Path(path) for name, path in paths.items()}
 

@@ -15,6 +15,7 @@ import pandas as pd
 
 from neurocl.config.text import decode_text
 from neurocl.data.tables.cells import NUMBER, has_decimal_commas, plain_values
+from neurocl.data.tables.merged import Row, fill_merged
 from neurocl.errors import NeuroclError
 from neurocl.storage.atomic import write_bytes
 
@@ -30,8 +31,6 @@ _SAMPLE = 200_000
 _SEPARATORS = "\t;,|"
 _FORMULA = re.compile(r"'*\s*[=+\-@]")
 _INVISIBLE = str.maketrans({"\xa0": " ", "\u202f": " ", "\u200b": None, "\ufeff": None, "\u2212": "-"})
-
-Row = tuple[int, list[str]]  # the line's number, and its cells
 
 
 def read_table(path: Path) -> pd.DataFrame:
@@ -134,7 +133,9 @@ def _sheet_rows(raw: bytes, path: Path) -> list[Row]:
                     if any(texts := [_cell_text(cell.value, cell.number_format) for cell in row]):
                         rows.append((line, texts))
                 if rows and sheet.sheet_state == "visible":
-                    filled.append((sheet.title, rows))
+                    if len(rows) * max(len(texts) for _, texts in rows) > MAX_CELLS:
+                        raise _too_large(path)
+                    filled.append((sheet.title, fill_merged(rows, sheet._get_source().read())))
     except NeuroclError:
         raise
     except Exception as error:  # openpyxl raises whatever its parsers do

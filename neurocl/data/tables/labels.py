@@ -11,7 +11,7 @@ from neurocl.data.images.volumes import stem
 from neurocl.data.tables.cells import NUMBER
 from neurocl.data.tables.columns import SESSION_NAMES, SUBJECT_NAMES, find_column, is_file_column
 from neurocl.data.tables.files import column_named
-from neurocl.data.tables.identifiers import match_ids
+from neurocl.data.tables.identifiers import match_ids, same_days
 from neurocl.errors import NeuroclError, some
 
 log = logging.getLogger(__name__)
@@ -20,6 +20,7 @@ _ID_NAME = re.compile(
     r".*I[Dd]|(?i:(.*[\W_]|\w{0,2})id|sub|subj|.*(subject|participant|patient|case|subj).?(id|no|nr|number|code|name)?)"
 )
 _FILE_NAME = re.compile(r"path|file.?(name|path)?|image|scan", re.IGNORECASE)
+_WORD = re.compile(r"[^\W_]+")
 
 Links = list[tuple[int, ...]]  # for each scan, the table's rows about it
 
@@ -63,6 +64,22 @@ def _links_by_file(scans: pd.DataFrame, cells: pd.Series) -> Links:
     return [tuple(row for tail in tails if users[tail] == 1 for row in rows[tail]) for tails in fits]
 
 
+def _links_by_part(scans: pd.DataFrame, cells: pd.Series) -> Links:
+    """A cell may be a folder of the path, or words of a name in it, if only one subject's scans have that."""
+    rows = defaultdict(list)
+    for row, cell in enumerate(cells):
+        # A short number is in some path by chance.
+        if len(cell) > 3 and re.search(r"\d", cell):
+            rows[tuple(_WORD.findall(cell.casefold()))].append(row)
+    lengths, fits, owners = {len(words) for words in rows} - {0}, [], defaultdict(set)
+    for path, subject in zip(scans["path"], scans["subject"], strict=True):
+        names = [tuple(_WORD.findall(part)) for part in stem(path).casefold().split("/")[-6:]] if rows else []
+        fits.append({run for own in names for n in lengths for i in range(len(own)) if (run := own[i : i + n]) in rows})
+        for run in fits[-1]:
+            owners[run].add(subject)
+    return [tuple(sorted(row for run in runs if len(owners[run]) == 1 for row in rows[run])) for runs in fits]
+
+
 def _reach(links: Links) -> int:
     return sum(map(bool, links))
 
@@ -74,7 +91,8 @@ def _choose_id(
         by_subject = _links_by_subject(scans, table, column, loosely, scoped)
         if all(by_subject):
             return by_subject
-        return max(_links_by_file(scans, table[column]), by_subject, key=_reach)
+        found = max(_links_by_file(scans, table[column]), by_subject, key=_reach)
+        return found if all(found) or not loosely else max(found, _links_by_part(scans, table[column]), key=_reach)
 
     visit_or_site = {column_named(table, name) for name in (*SESSION_NAMES, "site", "site_id")}
     if chosen:
@@ -98,9 +116,13 @@ def _choose_id(
     if not found:
         shown = (names or list(table.columns))[0]
         ids = some(filter(None, table[shown]), 3) or "no values"
+        works = [name for name in table.columns[:50] if _reach(linked(name)) > len(scans) / 2]
+        remedy = (
+            f"--id-column '{works[0]}' would match" if works else "Name the column with --id-column, or use --pattern"
+        )
         raise NeuroclError(
             f"No ID in {path} matches a scan. Its column {shown} has {ids}; the "
-            f"subjects are {some(scans['subject'].unique(), 3)}. Name the column with --id-column, or use --pattern."
+            f"subjects are {some(scans['subject'].unique(), 3)}. {remedy}."
         )
     # A column of file names is the most exact, and the subject column beside it only repeats it.
     best = max(found, key=lambda name: (_reach(found[name]), -sum(map(len, found[name]))))
@@ -113,12 +135,18 @@ def _choose_id(
 
 def _by_visit(scans: pd.DataFrame, links: Links, visits: pd.Series) -> tuple[Links, Links]:
     """Each scan's rows for its own visit, and its rows that name no visit."""
-    names, cells = match_ids(scans["session"], visits), list(visits)
+    names, cells = same_days(scans["session"], visits) | match_ids(scans["session"], visits), list(visits)
     own, general = [], []
     for session, rows in zip(scans["session"], links, strict=True):
         own.append(tuple(row for row in rows if session and session in (cells[row], names.get(cells[row]))))
         general.append(tuple(row for row in rows if not cells[row] or not session))
     return own, general
+
+
+def _names_scans(scans: pd.DataFrame, links: Links) -> bool:
+    """Whether the ID tells one subject's scans apart, so that no visit is needed."""
+    pairs = {(subject, rows) for subject, rows in zip(scans["subject"], links, strict=True) if rows}
+    return len(pairs) > len({subject for subject, _ in pairs})
 
 
 def _agreed(cells: list[str], rows: tuple[int, ...]) -> list[str]:
@@ -141,10 +169,18 @@ def join_labels(
     key, links = _choose_id(scans, table, path, id_column, scoped)
     visit = find_column(table, session_column, path) if session_column else column_named(table, *SESSION_NAMES)
     own, general = _by_visit(scans, links, table[visit]) if visit else (Links([()] * len(scans)), links)
+    if visit and not session_column and _names_scans(scans, links):
+        own, general = links, Links([()] * len(scans))
     if visit and not _reach(own) + _reach(general):
+        works = [name for name in table.columns[:50] if _reach(_by_visit(scans, links, table[name])[0])]
+        remedy = (
+            f"--session-column '{works[0]}' would match"
+            if works
+            else "Spell them alike, or name the column with --session-column"
+        )
         raise NeuroclError(
             f"No visit in {path} matches a scan. Its column {visit} has {some(table[visit].unique())}; the sessions "
-            f"are {some(scans['session'].unique())}. Spell them alike, or name the column with --session-column."
+            f"are {some(scans['session'].unique())}. {remedy}."
         )
     if (person := column_named(table, *SUBJECT_NAMES)) and person != key:
         people = list(table[person])

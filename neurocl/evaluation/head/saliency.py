@@ -69,7 +69,7 @@ def write_maps(network: nn.Module, store: Store, table: pd.DataFrame, out: Path,
         write_nifti(maps[row], resample(Volume(heat, store.affine(row)), grid, smooth=False), grid.affine)
         _save_picture(out / "pictures" / f"{names[row]}.png", scan[0].numpy(), heat)
         mean_map, mean_scan = mean_map + heat / len(store), mean_scan + scan[0].numpy() / len(store)
-    affine = np.mean([store.affine(row) for row in range(len(store))], axis=0)
+    affine = np.mean([store.stored_affine(row) for row in range(len(store))], axis=0)
     write_nifti(out / "mean.nii.gz", np.asarray(mean_map), affine)
     write_nifti(out / "mean_scan.nii.gz", np.asarray(mean_scan), affine)
     _save_picture(out / "mean.png", np.asarray(mean_scan), np.asarray(mean_map))

@@ -71,6 +71,8 @@ class ModelCard(BaseModel):
     preprocessing: Preprocessing
     encoder: NetworkCard | None = None
     seen: Seen
+    # The lower and the upper bounds of the profiles of scans like those it was trained on.
+    usual: list[list[float]] | None = None
     parents: list[Parent] = []
     # The seed, batch, optimizer and so on, as dotted keys.
     recipe: dict[str, Any] = {}

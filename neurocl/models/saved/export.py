@@ -5,7 +5,7 @@ from pathlib import Path
 from safetensors.torch import save
 
 from neurocl.errors import NeuroclError
-from neurocl.models.saved.loading import FORMAT_VERSION, SavedModel
+from neurocl.models.saved.loading import SavedModel
 from neurocl.storage.atomic import write_bytes, write_json
 from neurocl.storage.checksums import file_checksum, sealed
 from neurocl.storage.outputs import writing_aside
@@ -27,4 +27,4 @@ def write_export(model: SavedModel, out: Path, overwrite: bool = False) -> None:
         write_bytes(aside / _WEIGHTS, save(weights))
         write_bytes(aside / _HISTORY, model.read_log())
         files = {name: file_checksum(aside / name) for name in (_WEIGHTS, _HISTORY)}
-        write_json(aside / _CARD, sealed(card | {"format_version": FORMAT_VERSION, "files": files}))
+        write_json(aside / _CARD, sealed(card | {"format_version": model.preprocessing.format_version, "files": files}))

@@ -27,7 +27,7 @@ from neurocl.storage.ownership import is_export
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: Path, absent: Any = ()) -> None:

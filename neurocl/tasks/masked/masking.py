@@ -32,7 +32,8 @@ def hidden_mean(values: Tensor, counted: Tensor) -> Tensor:
 
 
 class Masking:
-    def __init__(self, options: MaskOptions, shape: Sequence[int], side: int) -> None:
+    def __init__(self, options: MaskOptions, shape: Sequence[int], side: int, may_lack_channels: bool = False) -> None:
+        self._may_lack_channels = may_lack_channels
         self._shape, self._side, self._ignore_background = shape, side, options.ignore_background
         self._places = math.prod(patch_grid(shape, side))
         self._shown = round(self._places * (1 - options.mask_ratio))
@@ -54,6 +55,9 @@ class Masking:
         volumes = batch.inputs["volumes"]
         hidden = ~self.shown(batch.inputs["visible"])
         counted = hidden & (volumes != 0) if self._ignore_background else hidden
+        if self._may_lack_channels:
+            # A missing or dropped channel has nothing to reconstruct.
+            counted = counted & volumes.flatten(2).any(2)[..., None, None, None]
         return replace(batch, targets={**batch.targets, "volumes": volumes, "counted": counted})
 
     def figures(self, reconstruction: Tensor, targets: Mapping[str, Tensor]) -> dict[str, Tensor]:

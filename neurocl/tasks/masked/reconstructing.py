@@ -24,7 +24,8 @@ class Reconstructing(EncoderTask):
 
     def build_model(self) -> nn.Module:
         model = self.Model(self.build_encoder(), self.channels, self.settings.task)
-        self.masking = Masking(self.settings.task, self.shape, model.side)
+        may_lack_channels = self.store.preprocessing.allow_missing or self.settings.augment.channel_dropout > 0
+        self.masking = Masking(self.settings.task, self.shape, model.side, may_lack_channels)
         self.training_only = ["decoder."] if model.on_tokens else []
         return model
 

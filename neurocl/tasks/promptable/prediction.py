@@ -72,7 +72,7 @@ def predict_mask(
     if bool(box) == bool(point):
         raise NeuroclError("A promptable model needs either --box I0 J0 K0 I1 J1 K1 or --point I J K.")
     card, device = saved.card["promptable"], best_device()
-    with open_source(source, saved.preprocessing, masks) as store:
+    with open_source(source, saved.preprocessing, masks, saved.card.usual) as store:
         if len(store) != 1:
             raise NeuroclError(f"A prompt belongs to one scan, and {source} has {len(store)}. Give a single scan.")
         reserve_masks(store, out)

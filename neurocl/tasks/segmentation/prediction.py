@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 def write_masks(saved: SavedModel, source: Path, out: Path, options: Prediction) -> None:
     others = [open_trusted(path, saved.trusted) for path in options.ensemble or ()]
     models = Ensemble([saved, *others], best_device())
-    with open_source(source, saved.preprocessing, options.masks) as store:
+    with open_source(source, saved.preprocessing, options.masks, saved.card.usual) as store:
         paths = reserve_masks(store, out)
         reserve([out / "predictions.tsv"])
         table = store.scans[["path", "subject", "session"]].assign(prediction=[str(p.relative_to(out)) for p in paths])

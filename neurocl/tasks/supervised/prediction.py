@@ -73,7 +73,7 @@ def _report_test_scans(labels: Labels, table: pd.DataFrame, outputs: np.ndarray,
 def write_predictions(model: LabelModel, saved: SavedModel, source: Path, out: Path, masks: Path | None) -> None:
     labels, file = model.labels, out / "predictions.tsv"
     reserve([file])
-    with open_source(source, saved.preprocessing, masks) as store:
+    with open_source(source, saved.preprocessing, masks, saved.card.usual) as store:
         outputs = model.outputs(store, range(len(store)))
         table = model.table(store, outputs, saved.card, source)
         write_table(table, file)

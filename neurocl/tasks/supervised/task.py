@@ -237,6 +237,6 @@ class Supervised(EncoderTask):
         from neurocl.evaluation.head.saliency import write_maps
 
         model, network = cls.trained_model(saved), saved.card.encoder
-        with open_source(source, saved.preprocessing, masks) as store:
+        with open_source(source, saved.preprocessing, masks, saved.card.usual) as store:
             table = model.table(store, model.outputs(store, range(len(store))), saved.card, source)
             write_maps(model.network, store, table, out, bool(network and network.settings.get("skip_background")))

@@ -1,0 +1,104 @@
+"""What `--strip`, `--bias-correct` and `--register` do to a visit's volumes, before their one resampling."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+import numpy as np
+
+from neurocl.data.images.intensity import normalise
+from neurocl.data.images.reader import UnusableScan, Volume
+from neurocl.data.images.resampling import Grid, resample
+from neurocl.data.preprocessing import Preprocessing
+
+# Of IXI's heads aligned to the template, the worst and the best that were turned upside down lie on either side.
+POOR_MATCH, POOR_CONTRAST_MATCH = 0.3, 0.15
+_BRAIN_LITRES = (0.3, 2.2)
+_RAGGED = 1.6
+
+
+@contextmanager
+def blaming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UnusableScan(path, str(error)) from None
+
+
+def mask_on(mask: Volume, image: Volume) -> np.ndarray:
+    return resample(Volume(mask.array > 0, mask.affine), Grid(image.array.shape, image.affine), smooth=False) >= 0.5
+
+
+def _scaled(volume: Volume, inside: np.ndarray | None) -> tuple[Volume, np.ndarray]:
+    """With air at 0, and where its tissue is."""
+    scaled = normalise(volume.array, "percentile", inside)
+    return Volume(scaled.array, volume.affine), scaled.array > scaled.threshold if inside is None else inside
+
+
+def _raggedness(brain: Volume) -> float:
+    """The mask's surface at 4 mm, over that of a ball of its volume."""
+    from neurocl.data.raw.coarse import coarse
+
+    solid = np.pad(coarse(brain, 4).array > 0.5, 1)
+    faces = sum(np.count_nonzero(np.diff(solid, axis=axis)) for axis in range(3))
+    # A ball made of voxels has half as much surface again as a smooth one.
+    return faces / (1.5 * (36 * np.pi * max(int(solid.sum()), 1) ** 2) ** (1 / 3))
+
+
+class Anchor:
+    """A visit's first volume. The mask, the labels and the other contrasts all go where it goes."""
+
+    def __init__(self, path: str, volume: Volume, mask: Volume | None, settings: Preprocessing, doubts: list[str]):
+        self.path, self.volume, self.mask, self._settings, self._doubts = path, volume, mask, settings, doubts
+        self.to_stored, self.facts = np.eye(4), dict[str, object]()
+        with blaming(path):
+            if settings.stripped and mask is None:
+                self._strip()
+            if settings.registered:
+                self._register()
+
+    def _strip(self) -> None:
+        from neurocl.data.raw.stripping import brain_of
+
+        self.mask = brain = brain_of(self.volume)
+        litres = brain.array.sum() * abs(np.linalg.det(brain.affine)) / 1e6
+        self.facts |= {"brain_litres": round(float(litres), 3), "raggedness": round(ragged := _raggedness(brain), 3)}
+        if not _BRAIN_LITRES[0] < litres < _BRAIN_LITRES[1]:
+            self._doubts.append(f"--strip seems to have failed, by the brain's litres: {litres:.2f}")
+        elif ragged > _RAGGED:
+            self._doubts.append(f"--strip seems to have failed, by the mask's raggedness: {ragged:.2f}")
+
+    def _register(self) -> None:
+        from neurocl.data.raw.alignment import to_template
+
+        inside = None if self.mask is None else mask_on(self.mask, self.volume)
+        self.to_stored, match = to_template(*_scaled(self.volume, inside))
+        self.facts["match"] = round(match, 3)
+        if match < POOR_MATCH:
+            self._doubts.append(f"--register seems to have failed, by the match with the template: {match:.2f}")
+
+    @cached_property
+    def _whole(self) -> tuple[Volume, np.ndarray]:
+        return _scaled(self.volume, None)
+
+    def beside(self, path: str, volume: Volume) -> Volume:
+        """Another file of the visit, in the anchor's world."""
+        if path == self.path or not self._settings.registered:
+            return volume
+        from neurocl.data.raw.alignment import to_contrast
+
+        with blaming(path):
+            matrix, match = to_contrast(*_scaled(volume, None), *self._whole)
+        if match < POOR_CONTRAST_MATCH:
+            self._doubts.append(f"--register seems to have failed, by the match between contrasts: {match:.2f}")
+        return Volume(volume.array, matrix @ volume.affine)
+
+    def stored(self, volume: Volume) -> Volume:
+        """From the anchor's world to the store's."""
+        return Volume(volume.array, self.to_stored @ volume.affine) if self._settings.registered else volume
+
+
+def without_bias(volume: Volume, inside: np.ndarray | None) -> Volume:
+    from neurocl.data.raw.bias import corrected
+
+    return corrected(volume, _scaled(volume, inside)[1])

@@ -1,0 +1,1 @@
+"""Raw heads: brain masks, bias correction and alignment. These modules need the extra `raw`."""

@@ -1,0 +1,18 @@
+"""The optional parts of the installation."""
+
+from importlib.util import find_spec
+
+from neurocl.errors import NeuroclError
+
+_MODULES = {
+    "deepspeed": ("deepspeed",),
+    "sam": ("transformers", "peft"),
+    "formats": ("SimpleITK", "pydicom"),
+    "raw": ("SimpleITK", "deepbet", "nilearn"),
+    "onnx": ("onnx", "onnxscript", "onnxruntime"),
+}
+
+
+def require_extra(extra: str, purpose: str) -> None:
+    if missing := [module for module in _MODULES[extra] if find_spec(module) is None]:
+        raise NeuroclError(f'{purpose} needs {" and ".join(missing)}. Run: pip install "neurocl[{extra}]"')
