@@ -92,7 +92,8 @@ def test_the_decathlon_and_nnunet_layouts_give_the_same_store(tmp_path):
     msd, nn = (prepare([tmp_path / layout], tmp_path / f"{layout}_store", spacing=8) for layout in ("msd", "nn"))
     assert msd.fingerprint == nn.fingerprint
     assert msd.label_names == nn.label_names == names
-    assert "liver_3_0001" in read_table(nn.path / "excluded.tsv")["reason"][0]
+    path, reason = read_table(nn.path / "excluded.tsv").iloc[0]
+    assert "liver_3" in path and "missing: no path_ct" in reason
     np.testing.assert_array_equal(nn.segmentation(1), labels)
     t2, ct = image[..., 0], image[..., 1]
     np.testing.assert_allclose(nn.voxels(1), [(t2 - t2.mean()) / t2.std(), (ct + 154) / 479], atol=2e-3)

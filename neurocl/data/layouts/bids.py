@@ -82,7 +82,7 @@ def _select(files: list[_File], key: str, wanted: Sequence[str], root: Path) -> 
 
 def _wanted(options: Options) -> dict[str, list[str]]:
     """The values of each entity that the options ask for."""
-    wanted = {
+    wanted: dict[str, list[Any]] = {
         "suffix": [*options.suffix],
         "space": [options.space] * bool(options.space),
         "desc": [options.desc] * bool(options.desc),

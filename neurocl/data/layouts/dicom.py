@@ -57,7 +57,7 @@ def _chosen(found: Series, choice: str) -> list[Path]:
 
 def _select(found: Series, options: Options, root: Path, for_model: bool) -> dict[Path, str]:
     """The series to use, each with the channel that the user has named for it."""
-    chosen = {}
+    chosen = dict[Path, str]()
     for choice in options.series:
         channel, _, text = choice.partition("=") if "=" in choice else ("", "", choice)
         chosen |= dict.fromkeys(_chosen(found, text), channel)

@@ -1,11 +1,14 @@
 """Reading subject and visit from the names of files and folders, or refusing to guess."""
 
+import logging
 import os
 import re
 from collections import Counter, defaultdict
 
 from neurocl.data.images.volumes import stem
 from neurocl.errors import NeuroclError, some
+
+log = logging.getLogger(__name__)
 
 Fields = dict[str, str]
 
@@ -80,16 +83,25 @@ def _refuse_versions(names: list[str], fields: list[Fields]) -> None:
         {kind for own in visits.values() if len(own) > 1 for kind in own}, key=lambda k: (-kinds[k], k)
     ):
         raise Ambiguous("a visit has several kinds of image, or versions of one", *several[:12])
-    stems = {stem(name) for name in names}
-    for path in sorted(stems):
-        folder, slash, last = path.rpartition("/")
-        # SPM writes its versions as `c1NAME`, `mNAME`, `wmNAME`.
-        for start in (
-            n for n in range(1, 6) if len(last) > n + 2 and last[0].isalpha() and folder + slash + last[n:] in stems
-        ):
-            first = re.match(r"[A-Za-z]*", last[start:])
-            plain = f"(?:^|/)(?P<subject>{first[0] if first and first[0] else '[0-9]'}[^/.]*)[.]"
-            raise Ambiguous(f"{last} could be a version of {last[start:]}", plain, f"{last[:start]}{{subject}}")
+    _refuse_prefixed({stem(name) for name in names})
+
+
+def _refuse_prefixed(stems: set[str]) -> None:
+    """SPM writes its versions as `c1NAME`, `mNAME`, `wmNAME`. A few such pairs among many may be chance."""
+    pairs = {}
+    for folder, slash, last in (path.rpartition("/") for path in sorted(stems)):
+        endings = (last[cut:] for cut in range(1, 6) if len(last) > cut + 2 and last[0].isalpha())
+        if original := next((ending for ending in endings if folder + slash + ending in stems), None):
+            pairs[folder + slash + last] = last, original
+    if not pairs:
+        return
+    version, original = next(iter(pairs.values()))
+    if len(pairs) < len(stems) / 4:
+        log.warning("%s could be a version of %s, and counts as a scan of its own; see --pattern.", version, original)
+        return
+    letters = "".join(re.findall(r"^[A-Za-z]*", original)) or "[0-9]"
+    patterns = f"(?:^|/)(?P<subject>{letters}[^/.]*)[.]", version.removesuffix(original) + "{subject}"
+    raise Ambiguous(f"{version} could be a version of {original}", *patterns)
 
 
 def _without_shared_ending(stems: list[str]) -> list[str]:

@@ -194,10 +194,10 @@ def decode(
             places[row], decoded = shards.append(*result), decoded + 1
         else:
             places[row] = result
-    for row, place in enumerate(places):
-        if place and (declared := plan.cohort.declared.get(files[row].segmentation)):
+    for row, stored in enumerate(places):
+        if stored and (declared := plan.cohort.declared.get(files[row].segmentation)):
             reasons[row] = _against_declaration(
-                files[row].segmentation, shards.record(place)["label_values"], *declared
+                files[row].segmentation, shards.record(stored)["label_values"], *declared
             )
             places[row] = None if reasons[row] else place
     kept, stamps = [place for place in places if place], list(compress(stamps, places))

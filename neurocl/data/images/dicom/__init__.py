@@ -42,7 +42,7 @@ def files_of(path: Path) -> list[Path]:
 
 
 def _decode(frames: list[Frame], shape: tuple[int, int], scale: float) -> np.ndarray:
-    volume, pixels, source = np.empty((len(frames), *shape[::-1]), np.float32), np.empty(0), None
+    volume, source = np.empty((len(frames), *shape[::-1]), np.float32), None
     for place, (file, index) in sorted(enumerate(frames), key=lambda item: item[1].file.path):
         if file is not source:
             with itk.reading(file.path) as reader:

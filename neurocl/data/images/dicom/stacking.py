@@ -37,7 +37,7 @@ def stack(files: list[DicomFile]) -> tuple[list[Frame], np.ndarray, list[str]]:
     planes = [file.planes[number] for file, number in frames]
     if len(frames) < 2:
         raise ValueError("a 2D image, not a volume")
-    if any([len(part) for part in plane[:3]] != [3, 6, 2] for plane in planes):  # type: ignore[arg-type]
+    if any([len(part) for part in plane[:3]] != [3, 6, 2] for plane in planes):
         raise ValueError("the headers do not say where the slices lie")
     orientations, spacings = (np.array([plane[part] for plane in planes]) for part in (1, 2))
     if (
