@@ -30,11 +30,11 @@ def test_a_visit_without_a_contrast_is_kept_on_request(bids, tmp_path, said):
 
 def test_channel_dropout_leaves_a_channel_and_the_model_takes_incomplete_visits(bids, tmp_path):
     store = prepare_small(bids, tmp_path / "all", allow_missing=True, **BOTH)
-    keys = small_run(store.path, tmp_path / "run", "augment.channel_dropout=0.5", "train.steps=1")
+    keys = small_run(store.path, tmp_path / "run", {"augment.channel_dropout": 0.5, "train.batch_size": 8})
     task, patterns = build_task(keys), set()
     for step in range(12):
         batch = task.load(step, range(8))
-        present = task.augment(batch.map(torch.Tensor.float)).inputs["volumes"].flatten(2).any(2).tolist()
+        present = task.augment(batch.map(lambda x: x.float() if x.dtype == torch.half else x)).inputs["volumes"].flatten(2).any(2).tolist()
         patterns |= {(row == 3, *own) for row, own in zip(batch.rows, present, strict=True)}
     assert patterns == {(False, True, True), (False, True, False), (False, False, True), (True, True, False)}
     features = neurocl.embed(neurocl.train(None, keys), bids)
@@ -44,7 +44,7 @@ def test_channel_dropout_leaves_a_channel_and_the_model_takes_incomplete_visits(
 def test_separate_contrasts_are_each_others_positives(bids, tmp_path):
     store = prepare_small(bids, tmp_path / "store", separate_contrasts=True, **BOTH)
     assert store.scans["contrast"].tolist() == ["t1w", "flair"] * 3 + ["t1w"]
-    rows = build_task(small_run(store.path, tmp_path / "run")).load(0, range(8)).rows
+    rows = build_task(small_run(store.path, tmp_path / "run", {"train.batch_size": 8})).load(0, range(8)).rows
     assert sorted(map(sorted, zip(rows[::2], rows[1::2], strict=True))) == [[0, 1], [2, 3], [4, 5], [6, 6]]
 
 

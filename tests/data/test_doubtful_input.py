@@ -143,7 +143,7 @@ def test_scans_of_another_kind_are_named_by_the_audit_and_by_a_model(real_data, 
         shutil.copy(head, folder / f"s{number:02d}.nii.gz")
     options = {"shape": (26, 30, 26)}
     store = prepare_small(folder, tmp_path / "heads", **options)
-    run = neurocl.train(None, small_run(store.path, tmp_path / "run", "train.steps=1"))
+    run = neurocl.train(None, small_run(store.path, tmp_path / "run", {"train.steps": 1}))
     neurocl.embed(run, heads[21])
     assert not [warning for warning in warnings(said) if "unlike" in warning or "another kind" in warning]
 

@@ -89,6 +89,6 @@ def test_a_model_repeats_the_choices_on_raw_scans(real_data, tmp_path):
     rows = "".join(f"{head},{head.name[:6]},train\n" for head in heads)
     manifest = write(tmp_path / "scans.csv", "path,subject,split\n" + rows)
     store = prepare_small(manifest, tmp_path / "store", register=True, bias_correct=True, shape=(24, 28, 24))
-    run = neurocl.train(None, small_run(store.path, tmp_path / "run", "train.steps=1", "train.batch_size=4"))
+    run = neurocl.train(None, small_run(store.path, tmp_path / "run", {"train.steps": 1, "train.batch_size": 4}))
     model = neurocl.load_model(neurocl.export(run, tmp_path / "export"))
     np.testing.assert_array_equal(model.read(heads[1])[0], store.voxels(1))

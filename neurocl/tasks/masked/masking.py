@@ -26,9 +26,8 @@ class MaskOptions(Section):
     ignore_background: bool = False
 
 
-def hidden_mean(values: Tensor, counted: Tensor) -> Tensor:
-    """Each view's mean of `values [B, C, X, Y, Z]` over the `counted` voxels; 0 if there are none."""
-    return (values * counted).sum(_VOXELS) / counted.expand_as(values).sum(_VOXELS).clamp(min=1)
+def _squares(values: Tensor) -> Tensor:
+    return values.square().sum(_VOXELS)
 
 
 class Masking:
@@ -64,12 +63,15 @@ class Masking:
         """Sums over the views: the squared `error`, that of the best flat guess, and the share of `detail` shown."""
         truth, counted = targets["volumes"], targets["counted"]
 
+        count = counted.count_nonzero(_VOXELS).mul(truth.shape[1] // counted.shape[1]).clamp(min=1)
+
         def variance(volumes: Tensor) -> Tensor:
-            return hidden_mean((volumes - hidden_mean(volumes, counted).view(-1, 1, 1, 1, 1)).square(), counted)
+            own = torch.where(counted, volumes, 0)
+            return (_squares(own) / count - (own.sum(_VOXELS) / count).square()).clamp(min=0)
 
         chance = variance(truth)
         detail = (variance(reconstruction.detach()) / chance.clamp(min=1e-12)).clamp(max=1)
-        error = hidden_mean((reconstruction - truth).square(), counted)
+        error = _squares(torch.where(counted, reconstruction - truth, 0)) / count
         return {"error": error.sum(), "chance": chance.sum(), "detail": detail.sum()}
 
     def fixed(self, volumes: Tensor, rows: list[int]) -> Batch:
