@@ -3,13 +3,15 @@
 import torch
 from torch import Tensor
 
+from neurocl.models.capturing import is_captured
+
 
 def fold(volumes: Tensor, stride: int, quick_layout: bool = False) -> Tensor:
     """`[B, C, X, Y, Z]` to `[B, C * stride^3, X / stride, ...]`."""
     batch, channels, x, y, z = volumes.shape
     cubes = volumes.reshape(batch, channels, x // stride, stride, y // stride, stride, z // stride, stride)
     folded = cubes.permute(0, 1, 3, 5, 7, 2, 4, 6).flatten(1, 4)
-    if quick_layout and folded.device.type == "cpu":
+    if quick_layout and folded.device.type == "cpu" and not is_captured():
         # A CPU's convolutions take about a quarter less time in this layout.
         return torch.empty_like(folded, memory_format=torch.channels_last_3d).copy_(folded)
     return folded
@@ -17,6 +19,6 @@ def fold(volumes: Tensor, stride: int, quick_layout: bool = False) -> Tensor:
 
 def unfold(volumes: Tensor, stride: int) -> Tensor:
     """The inverse of `fold`. It also takes `[B, C, stride^3, x, y, z]`."""
-    batch, (x, y, z) = len(volumes), volumes.shape[-3:]
+    batch, (x, y, z) = volumes.shape[0], volumes.shape[-3:]
     cubes = volumes.reshape(batch, -1, stride, stride, stride, x, y, z).permute(0, 1, 5, 2, 6, 3, 7, 4)
     return cubes.reshape(batch, -1, x * stride, y * stride, z * stride)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from neurocl.models.capturing import is_captured
+
 
 def _statistics(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """The float32 mean and reciprocal deviation of each group of `x [B, groups, channels, ...]`."""
@@ -80,6 +82,8 @@ class ViewNorm(nn.GroupNorm):
         super().__init__(channels, channels)
 
     def forward(self, x: Tensor) -> Tensor:
+        if is_captured():
+            return super().forward(x)
         if x.device.type != "cpu":
             return _normalise(x, self.num_groups, self)
         # A batch of one view: in this layout, a CPU's BatchNorm kernel is several times quicker than its GroupNorm's.

@@ -30,15 +30,15 @@ def middle(volumes: Tensor, shape: Sequence[int]) -> Tensor:
 def to_patches(volumes: Tensor, side: int) -> Tensor:
     """`[B, C, X, Y, Z]` to `[B, patches, C * side^3]`."""
     x, y, z = patch_grid(volumes.shape[2:], side)
-    blocks = pad_evenly(volumes, side).reshape(len(volumes), -1, x, side, y, side, z, side)
-    return blocks.permute(0, 2, 4, 6, 1, 3, 5, 7).reshape(len(volumes), x * y * z, -1)
+    blocks = pad_evenly(volumes, side).reshape(volumes.shape[0], -1, x, side, y, side, z, side)
+    return blocks.permute(0, 2, 4, 6, 1, 3, 5, 7).reshape(volumes.shape[0], x * y * z, -1)
 
 
 def from_patches(patches: Tensor, shape: Sequence[int], side: int) -> Tensor:
     """The inverse of `to_patches`."""
     x, y, z = patch_grid(shape, side)
-    blocks = patches.reshape(len(patches), x, y, z, -1, side, side, side).permute(0, 4, 1, 5, 2, 6, 3, 7)
-    return middle(blocks.reshape(len(patches), -1, x * side, y * side, z * side), shape)
+    blocks = patches.reshape(patches.shape[0], x, y, z, -1, side, side, side).permute(0, 4, 1, 5, 2, 6, 3, 7)
+    return middle(blocks.reshape(patches.shape[0], -1, x * side, y * side, z * side), shape)
 
 
 def voxels_of(indices: Tensor, shape: Sequence[int], side: int) -> Tensor:

@@ -11,6 +11,7 @@ from safetensors.torch import save
 from neurocl.config.section import flatten
 from neurocl.data.store import Store, open_store
 from neurocl.errors import NeuroclError
+from neurocl.models.saved.card import PUBLISHED
 from neurocl.models.saved.loading import SavedModel
 from neurocl.studies.options import StudyOptions
 from neurocl.studies.plan import SCRATCH, Arm
@@ -87,6 +88,8 @@ def make_arms(keys: Mapping[str, Any], options: StudyOptions) -> tuple[dict[str,
         network = flatten(settings.model.model_dump(mode="json", exclude={"init_from", "init_epoch"}), "model.")
         baseline = scratch_arm(_without(alone, _FOR_PRETRAINED) | network, name)
         origin = f"from the weights of {parent.card.step:,} steps of {parent.card.task} training"
+        if parent.card.task == PUBLISHED:
+            origin = f"from the published weights of {parent.card['origin']}"
         arms[name], parents[name] = Arm(keys=own, baseline=baseline, description=origin), parent
         if options.combined:
             both = f"{name}+unlabelled"

@@ -6,7 +6,7 @@ from neurocl.data.prepare.plausibility import seen_range
 from neurocl.data.preprocessing import Preprocessing
 from neurocl.engine.task import Task
 from neurocl.errors import NeuroclError
-from neurocl.models.saved.card import ModelCard, Parent, Seen
+from neurocl.models.saved.card import PUBLISHED, ModelCard, Seen
 from neurocl.models.saved.loading import SavedModel
 from neurocl.version import __version__
 
@@ -41,12 +41,12 @@ def build_card(task: Task, parent: SavedModel | None) -> ModelCard:
         preprocessing=_preprocessing(task),
         usual=_usual(task),
         seen=task.seen() | (parent.card.seen if parent else Seen()),
-        parents=[*parent.card.parents, Parent(task=parent.card.task, step=parent.card.step)] if parent else [],
+        parents=[*parent.card.parents, parent.card.as_parent()] if parent else [],
         recipe={key: value for key, value in task.settings.flat().items() if key.startswith(_PROVENANCE)},
         training_only=list(task.training_only),
         **task.card(),
     )
-    if parent:
+    if parent and parent.card.task != PUBLISHED:
         was = parent.preprocessing
         if changes := [
             f"{key} {getattr(was, key)} -> {now}" for key, now in card.preprocessing if getattr(was, key) != now

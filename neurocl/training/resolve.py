@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from neurocl.config.section import flatten
@@ -9,6 +10,8 @@ from neurocl.config.settings import Settings
 from neurocl.engine.task import Task
 from neurocl.errors import NeuroclError
 from neurocl.models.encoders.settings import encoder_settings
+from neurocl.models.exchange.incoming.files import find_source
+from neurocl.models.exchange.incoming.published import open_published
 from neurocl.models.saved.card import ModelCard
 from neurocl.models.saved.loading import SavedModel, open_model, require_trust
 from neurocl.registry import ENCODERS, TASKS
@@ -52,12 +55,19 @@ def resolve_alone(keys: Mapping[str, Any]) -> Settings:
     return resolve(keys)
 
 
+def _open_parent(source: Path, epoch: int | None, keys: Mapping[str, Any]) -> SavedModel:
+    if epoch or not (published := find_source(source)):
+        return open_model(source, epoch)
+    asked = {key.removeprefix("model."): value for key, value in keys.items() if key.startswith("model.")}
+    return open_published(source, published, {key: value for key, value in asked.items() if value is not None})
+
+
 def resolve_with_parent(keys: Mapping[str, Any], checkpoint: Checkpoint | None) -> tuple[Settings, SavedModel | None]:
     """The final settings, and the model to start from. A run with a checkpoint no longer needs that model."""
     settings = resolve_alone(keys)
     if not (source := settings.model.init_from):
         return settings, None
-    parent = None if checkpoint else open_model(source, settings.model.init_epoch)
+    parent = None if checkpoint else _open_parent(source, settings.model.init_epoch, keys)
     card = parent.card if parent else ModelCard.model_validate(checkpoint.state["card"]) if checkpoint else None
     if not (card and card.encoder):
         return resolve(keys), parent

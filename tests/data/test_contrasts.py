@@ -34,7 +34,13 @@ def test_channel_dropout_leaves_a_channel_and_the_model_takes_incomplete_visits(
     task, patterns = build_task(keys), set()
     for step in range(12):
         batch = task.load(step, range(8))
-        present = task.augment(batch.map(lambda x: x.float() if x.dtype == torch.half else x)).inputs["volumes"].flatten(2).any(2).tolist()
+        present = (
+            task.augment(batch.map(lambda x: x.float() if x.dtype == torch.half else x))
+            .inputs["volumes"]
+            .flatten(2)
+            .any(2)
+            .tolist()
+        )
         patterns |= {(row == 3, *own) for row, own in zip(batch.rows, present, strict=True)}
     assert patterns == {(False, True, True), (False, True, False), (False, False, True), (True, True, False)}
     features = neurocl.embed(neurocl.train(None, keys), bids)

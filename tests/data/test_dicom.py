@@ -73,7 +73,9 @@ def test_subjects_and_visits_come_from_the_headers_and_nothing_personal_does(tmp
 def test_the_user_picks_among_series_by_description(tmp_path):
     for number in range(2):
         for name in ("t1_mprage", "t2_flair", "t2_tse"):
-            write_series(tmp_path / f"x/{number}/{name}", person(number), PatientID=f"p{number}", SeriesDescription=name)
+            write_series(
+                tmp_path / f"x/{number}/{name}", person(number), PatientID=f"p{number}", SeriesDescription=name
+            )
     with pytest.raises(NeuroclError, match=r"'t2_flair' \(2\).*--series"):
         prepare_small(tmp_path / "x", tmp_path / "store")
     with pytest.raises(NeuroclError, match="Give a whole description"):

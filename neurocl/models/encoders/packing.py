@@ -77,3 +77,20 @@ class Packing:
         return torch.cat(
             [functional.scaled_dot_product_attention(*parts).squeeze(0).transpose(0, 1) for parts in views]
         )
+
+
+class Padding:
+    """In place of a `Packing` in a captured graph, whose shapes cannot follow the voxels: filler is only masked."""
+
+    def __init__(self, real: Tensor) -> None:
+        self.real = real
+
+    def pack(self, x: Tensor) -> Tensor:
+        return x
+
+    def unpack(self, x: Tensor) -> Tensor:
+        return x * self.real[..., None]
+
+    def attend(self, qkv: Tensor) -> Tensor:
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)
+        return functional.scaled_dot_product_attention(q, k, v, self.real[:, None, None]).transpose(1, 2)

@@ -7,6 +7,9 @@ from pydantic import BaseModel, ConfigDict
 
 from neurocl.data.preprocessing import Preprocessing
 
+# The task of weights that another tool trained.
+PUBLISHED = "published"
+
 Exposure = Literal["with labels", "in validation", "unknown", "without labels", "not at all"]
 
 
@@ -57,6 +60,9 @@ class NetworkCard(BaseModel):
 class Parent(BaseModel):
     task: str
     step: int
+    # Of published weights.
+    origin: str | None = None
+    licence: str | None = None
 
 
 class ModelCard(BaseModel):
@@ -85,7 +91,12 @@ class ModelCard(BaseModel):
     def __getitem__(self, entry: str) -> Any:
         return (self.model_extra or {})[entry]
 
+    def as_parent(self) -> Parent:
+        stated = {name: self[name] for name in ("origin", "licence") if self.task == PUBLISHED}
+        return Parent(task=self.task, step=self.step, **stated)
+
     def as_json(self) -> dict[str, Any]:
         content = self.model_dump(mode="json")
         content["seen"] = self.seen.model_dump(exclude_none=True)
+        content["parents"] = [parent.model_dump(exclude_none=True) for parent in self.parents]
         return {name: entry for name, entry in content.items() if entry is not None}

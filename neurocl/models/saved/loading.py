@@ -30,8 +30,8 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 
 
-def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: Path, absent: Any = ()) -> None:
-    """All of the module's weights except the names in `absent`, or an error: never a partial load."""
+def misfits(module: nn.Module, weights: Mapping[str, Tensor], absent: Any = ()) -> str:
+    """What keeps the weights from being all of the module's, except the names in `absent`."""
     own = module.state_dict()
     problems = [f"{name} is missing" for name in own if name not in weights and name not in absent]
     for name, tensor in weights.items():
@@ -39,9 +39,13 @@ def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: Path,
             problems.append(f"{name} has no place")
         elif tensor.shape != own[name].shape:
             problems.append(f"{name} is {list(tensor.shape)} and the model's is {list(own[name].shape)}")
-    if problems:
-        more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise NeuroclError(f"The weights in {source} do not fit the model: {'; '.join(problems[:3])}{more}.")
+    return "; ".join(problems[:3]) + (f", and {len(problems) - 3} more" if len(problems) > 3 else "")
+
+
+def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: Path, absent: Any = ()) -> None:
+    """All of the module's weights except the names in `absent`, or an error: never a partial load."""
+    if problems := misfits(module, weights, absent):
+        raise NeuroclError(f"The weights in {source} do not fit the model: {problems}.")
     module.load_state_dict(weights, strict=False)
 
 

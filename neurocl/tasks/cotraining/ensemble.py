@@ -17,6 +17,8 @@ def member_settings(whole: EncoderSettings, members: int) -> ResNetSettings | Vi
     """Parameters grow with the square of the width. This takes the roundest width that keeps their sum within 13%."""
     if not isinstance(whole, ResNetSettings | ViTSettings):
         raise NeuroclError(f"Co-training narrows a ResNet or a ViT, and cannot split model.name={whole.name}.")
+    if isinstance(whole, ViTSettings) and (whole.heads or whole.mlp_width):
+        raise NeuroclError("Co-training narrows a ViT, and sets its model.heads and model.mlp_width. Unset them.")
     ideal = whole.first_width() / math.sqrt(members)
     grains = [HEAD_WIDTH] if isinstance(whole, ViTSettings) and ideal > HEAD_WIDTH else [4, 2, 1]
     widths = [max(round(ideal / grain), 1) * grain for grain in grains]

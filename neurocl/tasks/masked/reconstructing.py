@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from neurocl.models.saved.card import PUBLISHED
 from neurocl.models.saved.loading import SavedModel
 from neurocl.models.saved.transfer import take_part
 from neurocl.tasks.encoder_task import EncoderTask
@@ -30,10 +31,12 @@ class Reconstructing(EncoderTask):
         return model
 
     def initialise(self, model: Any, saved: SavedModel) -> set[str]:
-        """With the decoder of an earlier reconstruction, if its export has kept that."""
+        """With the decoder of an earlier reconstruction or a published U-Net, if that was kept."""
         loaded = super().initialise(model, saved)
-        if "reconstructs" in saved.card and saved.weights("decoder."):
-            has_same_outputs = len(saved.preprocessing.channels) == self.channels
+        if ((reconstructs := "reconstructs" in saved.card) or saved.card.task == PUBLISHED) and saved.weights(
+            "decoder."
+        ):
+            has_same_outputs = reconstructs and len(saved.preprocessing.channels) == self.channels
             loaded |= take_part(model, "decoder", saved, self.channels, except_for=() if has_same_outputs else "head.")
         return loaded
 

@@ -20,7 +20,7 @@ from neurocl.engine.task import Batch, Loss, Task, seen_rows
 from neurocl.errors import NeuroclError
 from neurocl.evaluation.metrics.lesions import dice_by_label, mean_of_defined
 from neurocl.models.encoders.settings import encoder_kind
-from neurocl.models.saved.card import NetworkCard, Seen
+from neurocl.models.saved.card import PUBLISHED, NetworkCard, Seen
 from neurocl.models.saved.loading import SavedModel
 from neurocl.models.saved.transfer import take_part
 from neurocl.models.segmentation.inference import SegmenterCard, WholeScans, segmenter_card
@@ -157,7 +157,9 @@ class Segmentation(Task):
             log.warning("%s predicts the labels %s, not %s: %s is taken.", saved.path, theirs, ours, taken)
         loaded = super().initialise(model, saved)
         if model.encoder.can("build_decoder") and saved.weights("decoder."):
-            loaded |= take_part(model, "decoder", saved, self.channels, except_for="head.")
+            classes = len(saved.weights("decoder.head.").get("1.bias", ()))
+            is_alike = saved.card.task == PUBLISHED and classes == len(self.segmenter.values)
+            loaded |= take_part(model, "decoder", saved, self.channels, except_for=() if is_alike else "head.")
         return loaded
 
     def load(self, step: int, slots: range) -> Batch:

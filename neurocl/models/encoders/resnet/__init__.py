@@ -23,7 +23,8 @@ class ResNetSettings(EncoderSettings):
 
     width: PositiveInt | None = None
     norm: Literal["group", "batch"] = "group"
-    stem: Literal["standard", "light"] = "standard"
+    stem: Literal["standard", "light", "unstrided"] = "standard"
+    shortcut: Literal["projected", "padded"] = "projected"
     regions: PositiveInt | None = None
 
     @model_validator(mode="after")
@@ -38,7 +39,8 @@ class ResNetSettings(EncoderSettings):
     def build(self, channels: int, shape: Sequence[int]) -> "Encoder":
         from neurocl.models.encoders.resnet.network import ResNet3d
 
-        options = self.model_dump(include={"norm", "stem", "regions", "dropout", "activation_checkpointing"})
+        names = {"norm", "stem", "shortcut", "regions", "dropout", "activation_checkpointing"}
+        options = self.model_dump(include=names)
         return ResNet3d(channels, *BLOCKS[self.name], self.first_width(), **options)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from neurocl.config.settings import BelowOne
 from neurocl.models.encoders.settings import EncoderSettings
@@ -25,13 +25,23 @@ class ViTSettings(EncoderSettings):
     positions: Literal["learned", "rotary"] = "learned"
     skip_background: bool = False
     drop_path: BelowOne = 0.0
+    # Where published networks differ.
+    heads: PositiveInt | None = None
+    mlp_width: PositiveInt | None = None
+    norm_eps: PositiveFloat = 1e-5
+    layer_scale: bool = False
+    class_token: bool = True
 
     @model_validator(mode="after")
     def _check_width(self) -> Self:
         width = self.first_width()
-        if width > HEAD_WIDTH and width % HEAD_WIDTH:
+        if self.heads and width % self.heads:
+            raise ValueError(f"model.heads={self.heads} does not divide the width of {width}")
+        if self.skip_background and not self.class_token:
+            raise ValueError("model.skip_background needs a class token, which an empty view would be left with")
+        if not self.heads and width > HEAD_WIDTH and width % HEAD_WIDTH:
             raise ValueError(f"A ViT's model.width must be a multiple of {HEAD_WIDTH} or below it, not {width}")
-        if self.positions == "rotary" and width < 6:
+        if self.positions == "rotary" and width // (self.heads or 1) < 6:
             raise ValueError("model.positions=rotary turns two features for each axis. Use model.width=6 or more")
         return self
 
@@ -45,8 +55,9 @@ class ViTSettings(EncoderSettings):
         from neurocl.models.encoders.vit.network import ViT3d
 
         width, depth = self.first_width(), self.depth or SIZES[self.name][1]
-        names = {"patch_size", "positions", "skip_background", "dropout", "drop_path", "activation_checkpointing"}
-        return ViT3d(channels, shape, width, depth, max(width // HEAD_WIDTH, 1), **self.model_dump(include=names))
+        names = {*ViTSettings.own_keys(), "dropout", "activation_checkpointing"} - {"width", "depth", "heads"}
+        heads = self.heads or max(width // HEAD_WIDTH, 1)
+        return ViT3d(channels, shape, width, depth, heads, **self.model_dump(include=names))
 
 
 REGISTERED = dict.fromkeys(SIZES, ViTSettings)

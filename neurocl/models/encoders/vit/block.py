@@ -8,7 +8,7 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 from torch.nn import functional
 
-from neurocl.models.encoders.packing import Packing
+from neurocl.models.encoders.packing import Packing, Padding
 
 # Wavelengths run from 2 pi patches to nearly this many times that.
 _ROTARY_BASE = 100.0
@@ -41,8 +41,8 @@ def _after_attention(block: Block, x: Tensor, attended: Tensor, gates: Tensor | 
     def add(x: Tensor, branch: Tensor, index: int) -> Tensor:
         return x + branch if gates is None else x.addcmul(branch, gates[..., index, None])
 
-    x = add(x, block.attn.proj_drop(block.attn.proj(attended)), 0)
-    return add(x, block.mlp(block.norm2(x)), 1)
+    x = add(x, block.ls1(block.attn.proj_drop(block.attn.proj(attended))), 0)
+    return add(x, block.ls2(block.mlp(block.norm2(x))), 1)
 
 
 @cache
@@ -68,7 +68,11 @@ class TokenBlock(Block):
         return (_compiled(part) if self.compiles and is_in_step else part)(self, x, *rest)
 
     def forward(
-        self, x: Tensor, packing: Packing | None = None, angles: Tensor | None = None, gates: Tensor | None = None
+        self,
+        x: Tensor,
+        packing: Packing | Padding | None = None,
+        angles: Tensor | None = None,
+        gates: Tensor | None = None,
     ) -> Tensor:
         """`x` is `[B, T, D]`, or `[N, D]` with a `packing`. `gates [B, 2]` scale each view's two branches."""
         qkv = self._part(_before_attention, x, angles)
@@ -77,7 +81,7 @@ class TokenBlock(Block):
         else:
             attended = packing.attend(qkv)
         if gates is not None:
-            gates = gates[:, None] if packing is None else gates[packing.views]
+            gates = gates[packing.views] if isinstance(packing, Packing) else gates[:, None]
         return self._part(_after_attention, x, attended.flatten(-2), gates)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from timm.models import named_apply
@@ -11,9 +12,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from neurocl.models.encoders.base import Encoder, Tokens
-from neurocl.models.encoders.packing import Packing
+from neurocl.models.encoders.packing import Packing, Padding
 from neurocl.models.encoders.vit.block import TokenBlock, rotary_angles
-from neurocl.models.encoders.vit.tokens import Embedded, PatchTokens, resize_positions
+from neurocl.models.encoders.vit.tokens import Embedded, PatchTokens, fit_positions
 from neurocl.models.patches import patch_grid
 from neurocl.models.view_draws import uniform_for_views
 
@@ -30,14 +31,22 @@ class ViT3d(Encoder):
         patch_size: int,
         positions: str,
         skip_background: bool,
+        mlp_width: int | None,
+        norm_eps: float,
+        layer_scale: bool,
+        class_token: bool,
         dropout: float,
         drop_path: float,
         activation_checkpointing: bool,
     ) -> None:
         super().__init__()
-        self.tokens = PatchTokens(channels, shape, patch_size, width, positions == "learned")
-        self.blocks = nn.ModuleList(TokenBlock(width, heads, qkv_bias=True, proj_drop=dropout) for _ in range(depth))
-        self.norm = nn.LayerNorm(width)
+        self.tokens = PatchTokens(channels, shape, patch_size, width, positions == "learned", class_token)
+        norm, self._leading = partial(nn.LayerNorm, eps=norm_eps), int(class_token)
+        # timm rounds the MLP's width down.
+        ratio, scale = (mlp_width + 0.5) / width if mlp_width else 4, 1.0 if layer_scale else None
+        options = {"qkv_bias": True, "proj_drop": dropout, "init_values": scale, "norm_layer": norm}
+        self.blocks = nn.ModuleList(TokenBlock(width, heads, ratio, **options) for _ in range(depth))
+        self.norm = norm(width)
         named_apply(init_weights_vit_timm, self)
         self.skip_background, self.recompute = skip_background, activation_checkpointing
         self._drop_path, self._head_width = drop_path, width // heads
@@ -52,7 +61,7 @@ class ViT3d(Encoder):
     def fit_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         if "tokens.positions" not in weights or self.tokens.positions is None:
             return weights
-        positions = resize_positions(weights["tokens.positions"], self.tokens.positions.shape[:3])
+        positions = fit_positions(weights["tokens.positions"], self.tokens.positions.shape[:3])
         return {**weights, "tokens.positions": positions}
 
     def _grid(self, volumes: Tensor) -> list[int]:
@@ -72,9 +81,11 @@ class ViT3d(Encoder):
             return None
         angles = rotary_angles(self._grid(volumes), self._head_width, volumes.device)
         # The class token has no place, and is not turned.
-        return functional.pad(angles if kept is None else angles[kept], (0, 0, 1, 0))
+        return functional.pad(angles if kept is None else angles[kept], (0, 0, self._leading, 0))
 
-    def _through_blocks(self, volumes: Tensor, embedded: Embedded, packing: Packing | None = None) -> Iterator[Tensor]:
+    def _through_blocks(
+        self, volumes: Tensor, embedded: Embedded, packing: Packing | Padding | None = None
+    ) -> Iterator[Tensor]:
         x, angles = embedded.x, self._angles(volumes, embedded.kept)
         if packing:
             x, angles = packing.pack(x), None if angles is None else packing.pack(angles)
@@ -88,7 +99,9 @@ class ViT3d(Encoder):
     def _run(self, volumes: Tensor, visible: Tensor | None = None) -> tuple[Tensor, Embedded]:
         """The pooled features, and the tokens as the last block leaves them."""
         embedded = self.tokens(volumes, self.skip_background, visible)
-        packing = None if embedded.real is None else Packing(embedded.real, embedded.counts)
+        packing: Packing | Padding | None = None
+        if embedded.real is not None:
+            packing = Packing(embedded.real, embedded.counts) if embedded.counts else Padding(embedded.real)
         for output in self._through_blocks(volumes, embedded, packing):
             x = output
         x = packing.unpack(self.norm(x)) if packing else self.norm(x)
@@ -97,8 +110,8 @@ class ViT3d(Encoder):
     def _on_grid(self, volumes: Tensor, visible: Tensor | None) -> Tokens:
         pooled, (x, real, kept, _) = self._run(volumes, visible)
         if kept is None:
-            return Tokens(pooled, x[:, 1:])
-        places, x = math.prod(self._grid(volumes)), x[:, 1 : 1 + kept.shape[1]]
+            return Tokens(pooled, x[:, self._leading :])
+        places, x = math.prod(self._grid(volumes)), x.narrow(1, self._leading, kept.shape[1])
         real = torch.ones_like(kept, dtype=torch.bool) if real is None else real[:, 1:]
         grid = x.new_zeros(len(x), places, x.shape[2]).scatter(1, kept[..., None].expand_as(x), x)
         return Tokens(pooled, grid, real.new_zeros(len(x), places).scatter(1, kept, real))
@@ -114,7 +127,7 @@ class ViT3d(Encoder):
         outputs = self._through_blocks(volumes, self.tokens(volumes, False))
         maps = [x for depth, x in enumerate(outputs, 1) if depth in self._map_depths]
         maps[-1] = self.norm(maps[-1])
-        return [x[:, 1:].mT.unflatten(2, self._grid(volumes)) for x in maps]
+        return [x[:, self._leading :].mT.unflatten(2, self._grid(volumes)) for x in maps]
 
     def forward(self, volumes: Tensor) -> Tensor:
         return self._run(volumes)[0]

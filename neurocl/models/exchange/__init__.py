@@ -1,0 +1,1 @@
+"""Other tools' formats: their weights as a start, and exports for them."""

@@ -1,0 +1,112 @@
+"""Vision transformers: MONAI's in 3D, and in 2D timm's and Hugging Face's, with DINOv2."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from neurocl.models.encoders.vit import HEAD_WIDTH, SIZES
+from neurocl.models.exchange.incoming.converting import Converted, count, inflated, renamed, resized
+
+SIGNS = ("patch_embed.proj.weight", "embeddings.position_embeddings", "patch_embedding.position_embeddings")
+# MONAI's blocks have the weights of a cross-attention that a ViT does not run.
+HEADS = (
+    r"(head|classifier|pooler|classification_head|conv3d_transpose\w*|decoder\w*)\b"
+    r"|(embeddings\.)?mask_tokens?$|blocks\.\d+\.(norm_)?cross_attn\."
+)
+
+_RULES = [
+    (r"^(patch_embed\.proj|embeddings\.patch_embeddings\.projection)", "tokens.project"),
+    (r"^patch_embedding\.patch_embeddings(\.1)?", "tokens.project"),
+    (r"^(pos_embed|(embeddings|patch_embedding)\.position_embeddings)$", "tokens.positions"),
+    (r"^(embeddings\.)?cls_token$", "tokens.class_token"),
+    (r"^(encoder\.layer|layers)\.", "blocks."),
+    (r"^layernorm\.", "norm."),
+    (r"layernorm_before", "norm1"),
+    (r"layernorm_after", "norm2"),
+    (r"attention\.(output\.dense|o_proj)|attn\.out_proj", "attn.proj"),
+    (r"attention\.(?:attention\.)?([qkv])(uery|ey|alue|_proj)", r"attn.\1"),
+    (r"intermediate\.dense|mlp\.linear1", "mlp.fc1"),
+    (r"output\.dense|mlp\.linear2", "mlp.fc2"),
+    (r"layer_scale(\d)\.lambda1", r"ls\1.gamma"),
+]
+
+
+def _join_attention(weights: dict[str, Tensor], depth: int) -> None:
+    for attention in (f"blocks.{index}.attn" for index in range(depth)):
+        for kind in (kind for kind in ("weight", "bias") if f"{attention}.q.{kind}" in weights):
+            weights[f"{attention}.qkv.{kind}"] = torch.cat([weights.pop(f"{attention}.{x}.{kind}") for x in "qkv"])
+        weights.setdefault(f"{attention}.qkv.bias", torch.zeros(len(weights[f"{attention}.qkv.weight"])))
+
+
+def _as_kernel(matrix: Tensor) -> Tensor:
+    """MONAI's `perceptron` has the channels last."""
+    for channels in range(1, 8):
+        if channels * (side := round((matrix.shape[1] / channels) ** (1 / 3))) ** 3 == matrix.shape[1]:
+            return matrix.unflatten(1, (side, side, side, channels)).movedim(4, 1)
+    raise ValueError("its patches are not cubes")
+
+
+def _fit_patches(result: Converted, wanted: int | None) -> None:
+    kernel = result.weights["tokens.project.weight"]
+    kernel = _as_kernel(kernel) if kernel.ndim == 2 else kernel
+    if len(set(kernel.shape[2:])) > 1:
+        raise ValueError(f"its patches are {list(kernel.shape[2:])}, and neurocl's are cubes")
+    side = result.settings["patch_size"] = wanted or kernel.shape[2]
+    if side != kernel.shape[2]:
+        result.notes.append(f"the patches' kernel resized from {kernel.shape[2]} to {side}")
+        kernel = resized(kernel, side)
+    if kernel.ndim == 4:
+        result.notes.append(f"{kernel.shape[1]} colour channels summed, and the patches' kernel inflated to 3D")
+        kernel = inflated(kernel.sum(1, keepdim=True), side)
+    result.channels, result.weights["tokens.project.weight"] = kernel.shape[1], kernel.flatten(1)
+    result.weights.setdefault("tokens.project.bias", torch.zeros(len(kernel)))
+
+
+def _fit_positions(result: Converted, is_2d: bool) -> None:
+    """The encoder fits them to its own grid."""
+    weights, positions = result.weights, result.weights["tokens.positions"][0]
+    if "tokens.class_token" in weights:
+        weights["tokens.class_token"] = weights["tokens.class_token"].flatten()
+    if is_2d:
+        side = math.isqrt(len(positions))
+        if len(positions) == side**2 + 1:
+            weights["tokens.class_token"], positions = weights["tokens.class_token"] + positions[0], positions[1:]
+        if len(positions) != side**2:
+            raise ValueError(f"its {len(positions)} positions are not those of a square picture")
+        positions = positions.unflatten(0, (side, side))
+    result.notes.append(f"the positions of {'x'.join(map(str, positions.shape[:-1]))} patches fitted to the views")
+    weights["tokens.positions"] = positions
+
+
+def convert(given: Mapping[str, Tensor], config: Mapping[str, Any], asked: Mapping[str, Any]) -> Converted:
+    weights = renamed(given, _RULES)
+    width, depth = len(weights["tokens.project.weight"]), count(weights, "blocks")
+    is_2d, is_monai = weights["tokens.project.weight"].ndim == 4, SIGNS[2] in given
+    if config.get("hidden_act", "gelu") != "gelu":
+        raise ValueError(f"its activation is {config['hidden_act']}, and neurocl's is gelu")
+    name, hidden = min(SIZES, key=lambda own: abs(SIZES[own][0] - width)), len(weights["blocks.0.mlp.fc1.weight"])
+    usual_eps = 1e-5 if is_monai else 1e-12 if "encoder.layer.0.layernorm_before.weight" in given else 1e-6
+    settings = {
+        "name": name,
+        "width": width if width != SIZES[name][0] or "width" in asked else None,
+        "depth": depth if depth != SIZES[name][1] or "depth" in asked else None,
+        "heads": config.get("num_attention_heads") or asked.get("heads"),
+        "mlp_width": None if hidden == 4 * width else hidden,
+        "norm_eps": config.get("layer_norm_eps") or asked.get("norm_eps") or usual_eps,
+        "layer_scale": "blocks.0.ls1.gamma" in weights,
+        "class_token": "tokens.class_token" in weights,
+        "skip_background": asked.get("skip_background") or False,
+    }
+    result = Converted(settings, 1, weights)
+    if not settings["heads"] and width % HEAD_WIDTH:
+        raise ValueError("the weights do not say how many attention heads it has. Set model.heads")
+    if not settings["heads"]:
+        result.guesses.append(f"it has {width // HEAD_WIDTH} attention heads; if not, set model.heads")
+    _join_attention(weights, depth)
+    _fit_patches(result, asked.get("patch_size"))
+    _fit_positions(result, is_2d)
+    result.weights = renamed(weights, [("^", "encoder.")])
+    return result
