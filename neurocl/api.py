@@ -49,14 +49,20 @@ def train(recipe: PathLike | None, keys: Mapping[str, Any] | None = None) -> Pat
     return resolve_alone(merged).run.dir
 
 
-def export(run: PathLike, out: PathLike, *, overwrite: bool = False, trust: bool = False) -> Path:
-    """Write a run's weights and card as a folder to share, and return it. This imports no code, trusted or not."""
+def export(
+    run: PathLike, out: PathLike, *, format: str = "neurocl", overwrite: bool = False, trust: bool = False
+) -> Path:
+    """Write a run's weights and card as a folder to share, and return it. The format `neurocl` imports no code."""
     from neurocl.models.saved.export import write_export
-    from neurocl.models.saved.loading import open_model
+    from neurocl.models.saved.loading import open_model, open_trusted
 
     show_messages(unless_configured=True)
-    saved = open_model(Path(run))
-    write_export(saved, Path(out), overwrite)
+    if format.lower() == "neurocl":
+        write_export(saved := open_model(Path(run)), Path(out), overwrite)
+    else:
+        from neurocl.models.exchange.outgoing.writing import write_for_tool
+
+        write_for_tool(saved := open_trusted(Path(run), trust), Path(out), format.lower(), overwrite)
     log.info("Exported step %d to %s.", saved.card.step, out)
     return Path(out)
 

@@ -2,8 +2,10 @@
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Any, Self
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_serializer, model_validator
 
 from neurocl.errors import nearest_choice
@@ -98,3 +100,11 @@ def default_normalisation(channel: str, segmented: bool) -> str:
     if method := _NAMED_FOR_METHOD.get(re.sub(r"_\d+$", "", channel.lower())):
         return method
     return {"CT": CT_WINDOW, "PET": "none", "MRI": "zscore" if segmented else "percentile"}[modality_of(channel)]
+
+
+def placing(record: Mapping[str, Any], spacing: float, in_source_world: bool = True) -> np.ndarray:
+    """4x4, from a prepared scan's voxels to millimetres: the source's, or else the template's if it was registered."""
+    affine = np.diag([spacing] * 3 + [1.0])
+    affine[:3, 3] = record["origin"]
+    moved = in_source_world and record.get("to_template")
+    return np.linalg.solve([*moved, [0, 0, 0, 1]], affine) if moved else affine

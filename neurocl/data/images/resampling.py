@@ -1,5 +1,6 @@
 """Moving voxels from one grid to another through their affines."""
 
+from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -96,6 +97,17 @@ def resample_labels(volume: Volume, grid: Grid, values: list[int]) -> np.ndarray
     best = resample(Volume(volume.array == 0, nudged), grid, fill=1.0, smooth=False)
     for value in filter(None, values):
         weight = resample(Volume(volume.array == value, nudged), grid, smooth=False)
+        labels[weight > best] = value
+        np.maximum(best, weight, out=best)
+    return labels
+
+
+def likeliest_labels(probabilities: np.ndarray, affine: np.ndarray, grid: Grid, values: Sequence[int]) -> np.ndarray:
+    """On the `grid`, from `probabilities [len(values), X, Y, Z]` with the background first."""
+    labels = np.zeros(grid.shape, np.min_scalar_type(max(values)))
+    best = resample(Volume(probabilities[0], affine), grid, fill=1.0, smooth=False)
+    for value, probability in zip(values[1:], probabilities[1:], strict=True):
+        weight = resample(Volume(probability, affine), grid, smooth=False)
         labels[weight > best] = value
         np.maximum(best, weight, out=best)
     return labels

@@ -11,7 +11,7 @@ import nibabel as nib
 import numpy as np
 
 from neurocl.data.images.reader import Volume
-from neurocl.data.images.resampling import Grid, resample, resample_labels
+from neurocl.data.images.resampling import Grid, likeliest_labels, resample_labels
 from neurocl.data.images.volumes import stem
 from neurocl.data.store.reader import Store
 from neurocl.data.tables.columns import is_file_column
@@ -46,14 +46,7 @@ def reserve_masks(store: Store, out_dir: Path) -> list[Path]:
 
 def native_labels(store: Store, row: int, probabilities: np.ndarray, values: Sequence[int]) -> np.ndarray:
     """The likeliest of `values` on the source's grid, from `probabilities [K, X, Y, Z]` with the background first."""
-    grid, affine = Grid(*store.source_grid(row)), store.affine(row)
-    labels = np.zeros(grid.shape, np.min_scalar_type(max(values)))
-    best = resample(Volume(probabilities[0], affine), grid, fill=1.0, smooth=False)
-    for value, probability in zip(values[1:], probabilities[1:], strict=True):
-        weight = resample(Volume(probability, affine), grid, smooth=False)
-        labels[weight > best] = value
-        np.maximum(best, weight, out=best)
-    return labels
+    return likeliest_labels(probabilities, store.affine(row), Grid(*store.source_grid(row)), values)
 
 
 def write_nifti(path: Path, array: np.ndarray, affine: np.ndarray) -> None:

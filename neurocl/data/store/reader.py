@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from neurocl.data.preprocessing import placing
 from neurocl.data.store.index import REMEDY, SHARDS, checksum, damaged, fingerprint, read_index
 from neurocl.data.tables import columns
 from neurocl.data.tables.columns import SPLITS
@@ -119,15 +120,11 @@ class Store:
 
     def stored_affine(self, row: int) -> np.ndarray:
         """4x4, from stored voxels to millimetres: the template's if the scans were registered."""
-        affine = np.diag([self.preprocessing.spacing] * 3 + [1.0])
-        affine[:3, 3] = self.record(row)["origin"]
-        return affine
+        return placing(self.record(row), self.preprocessing.spacing, in_source_world=False)
 
     def affine(self, row: int) -> np.ndarray:
         """4x4, from stored voxels to the source's world in millimetres."""
-        if moved := self.record(row).get("to_template"):
-            return np.linalg.solve([*moved, [0, 0, 0, 1]], self.stored_affine(row))
-        return self.stored_affine(row)
+        return placing(self.record(row), self.preprocessing.spacing)
 
     def source_grid(self, row: int) -> tuple[tuple[int, int, int], np.ndarray]:
         """The first channel's shape and affine, in its file's axis order and in millimetres."""

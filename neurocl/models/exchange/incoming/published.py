@@ -64,7 +64,13 @@ def _say_once(level: int, message: str) -> None:
     log.log(level, "%s", message)
 
 
-def open_published(given: Path, source: Source, asked: Mapping[str, Any]) -> SavedModel:
+def _report(introduction: str, converted: Converted, unused: list[str]) -> None:
+    stems = dict.fromkeys(re.sub(r"\.\d+|\.(weight|bias)$", "", name) for name in unused)
+    reshaped, left = "; ".join(converted.notes) or "nothing", some(stems, 6) or "nothing"
+    _say_once(logging.INFO, f"{introduction}. Reshaped: {reshaped}. Not taken: {left}.")
+
+
+def open_published(given: Path, source: Source, asked: Mapping[str, Any], quiet: bool = False) -> SavedModel:
     """`asked` are the user's `model.` keys, which settle what the weights leave open."""
     tensors = read_tensors(source.file)
     start, family = _network_in(tensors, source)
@@ -84,15 +90,11 @@ def open_published(given: Path, source: Source, asked: Mapping[str, Any]) -> Sav
         cause = error.errors()[0]["msg"].removeprefix("Value error, ") if hasattr(error, "errors") else error
         raise NeuroclError(f"{given} cannot be taken: {cause}.") from None
 
-    beside = (
-        name for name in tensors if not name.startswith(start) and not re.search(r"(^|\.)(optim|state\.\d)", name)
-    )
-    unused = [re.sub(r"\.\d+|\.(weight|bias)$", "", name) for name in (*beside, *inside) if name not in own]
-    parts = {"Reshaped": "; ".join(converted.notes), "Not taken": some(dict.fromkeys(unused), 6)}
-    report = " ".join(f"{label}: {text or 'nothing'}." for label, text in parts.items())
-    _say_once(logging.INFO, f"{given} is a {settings.name} (licence: {source.licence}). {report}")
-    for guess in converted.guesses:
-        _say_once(logging.WARNING, f"{given} does not say so, but neurocl assumes that {guess}.")
+    if not quiet:
+        unused = [name.removeprefix(start) for name in tensors if name.removeprefix(start) not in own]
+        _report(f"{given} is a {settings.name} (licence: {source.licence})", converted, unused)
+        for guess in converted.guesses:
+            _say_once(logging.WARNING, f"{given} does not say so, but neurocl assumes that {guess}.")
     card = ModelCard(
         neurocl=__version__,
         task=PUBLISHED,

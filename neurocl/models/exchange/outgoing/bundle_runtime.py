@@ -1,0 +1,99 @@
+"""What a MONAI bundle's inference.json calls. Each bundle has a copy of this module and of all that it imports."""
+
+import csv
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import nibabel as nib
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from neurocl.data.images.resampling import Grid, likeliest_labels
+from neurocl.data.images.volumes import stem
+from neurocl.data.prepare.conversion import ScanFiles, convert
+from neurocl.data.preprocessing import Preprocessing, placing
+
+log = logging.getLogger(__name__)
+
+Case = dict[str, Any]
+
+
+class Network(nn.Module):
+    """The captured graph, with the weights of model.pt."""
+
+    def __init__(self, models: str) -> None:
+        super().__init__()
+        self.graph = torch.export.load(Path(models) / "model.pt2").module()
+        self.load_state_dict(torch.load(Path(models) / "model.pt", weights_only=True))
+
+    def train(self, mode: bool = True) -> Self:
+        """The graph is that of evaluation, and has no other mode."""
+        return self
+
+    def forward(self, volumes: Tensor) -> Tensor:
+        return self.graph(volumes)
+
+
+class PrepareScan:
+    """A case has `image`, a file or a list with one for each channel, and where the model needs one a `mask`."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = Preprocessing(**settings)
+
+    def __call__(self, case: Case) -> Case:
+        settings, images = self._settings, [case["image"]] if isinstance(case["image"], str) else case["image"]
+        if len(images) not in (1, len(settings.channels)):
+            raise ValueError(f"Give a file for each of the channels {settings.channels}, not {images}.")
+        if settings.brain_mask and not settings.stripped and not case.get("mask"):
+            raise ValueError("This model needs brain masks. Give --datalist \"[{'image': FILE, 'mask': FILE}]\".")
+        files = ScanFiles(tuple(images), case.get("mask", "") if settings.brain_mask else "")
+        content, facts = convert(files, settings)
+        for doubt in facts["doubts"]:
+            log.warning("%s: %s", files.first, doubt)
+        voxels = np.frombuffer(content, "<f2").reshape(facts["shape"]).astype(np.float32)
+        source = Grid(facts["source_shape"], np.array([*facts["source_affine"], [0, 0, 0, 1]]))
+        affine = placing(facts, settings.spacing)
+        return {"path": files.first, "image": torch.from_numpy(voxels), "affine": affine, "source": source}
+
+
+class Evaluator:
+    """With label `values` it writes a mask on each scan's own grid, and otherwise outputs.tsv with these `names`."""
+
+    def __init__(
+        self,
+        dataset: Sequence[Case],
+        network: nn.Module,
+        inferer: Callable[[Tensor, nn.Module], Tensor],
+        device: torch.device,
+        output_dir: str,
+        names: list[str],
+        values: list[int] | None,
+    ) -> None:
+        self._dataset, self._network, self._inferer, self._device = dataset, network.to(device), inferer, device
+        self._out, self._names, self._values = Path(output_dir), names, values
+
+    def _write_mask(self, case: Case, probabilities: np.ndarray, values: list[int]) -> None:
+        labels = likeliest_labels(probabilities, case["affine"], case["source"], values)
+        # Two scans of one name must not share a mask.
+        if (file := self._out / f"{stem(Path(case['path']).name)}.nii.gz").exists():
+            raise FileExistsError(f"{file} exists. Choose another --output_dir.")
+        nib.Nifti1Image(labels, case["source"].affine).to_filename(file)
+
+    @torch.no_grad()
+    def run(self) -> None:
+        if not len(self._dataset):
+            raise ValueError("There is no scan. Give --dataset_dir, a folder of NIfTI files, or --datalist.")
+        self._out.mkdir(parents=True, exist_ok=True)
+        rows = []
+        for case in map(self._dataset.__getitem__, range(len(self._dataset))):
+            output = self._inferer(case["image"][None].to(self._device), self._network)[0].cpu().numpy()
+            if self._values:
+                self._write_mask(case, output, self._values)
+            else:
+                rows.append([case["path"], *output])
+        if rows:
+            with (self._out / "outputs.tsv").open("w", newline="") as file:
+                csv.writer(file, delimiter="\t").writerows([["path", *self._names], *rows])

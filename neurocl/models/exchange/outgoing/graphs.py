@@ -1,0 +1,62 @@
+"""A network as a graph that runs without neurocl: for torch.export, and for ONNX."""
+
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from neurocl.errors import NeuroclError
+from neurocl.models.exchange.outgoing.portable import Portable
+from neurocl.system.extras import require_extra
+
+
+@contextmanager
+def _capturing(model: Portable) -> Iterator[None]:
+    disabled = logging.root.manager.disable
+    # The exporters warn of their own internals.
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            yield
+    except Exception as error:  # A user's network may raise anything.
+        cause, name = str(error).strip().partition("\n")[0][:300], type(model.network).__name__
+        raise NeuroclError(f"{name} cannot be captured as one graph for every batch size: {cause}") from error
+    finally:
+        logging.disable(disabled)
+
+
+def _program(model: Portable) -> torch.export.ExportedProgram:
+    with _capturing(model):
+        program = torch.export.export(model.network, (model.views(2),), dynamic_shapes=[{0: torch.export.Dim("batch")}])
+    for node in program.graph.nodes:
+        # It has the paths of this installation.
+        node.meta.pop("stack_trace", None)
+    return program
+
+
+def write_program(model: Portable, file: Path, description: dict[str, Any]) -> None:
+    program = _program(model)
+    program.example_inputs = None
+    with warnings.catch_warnings(action="ignore"):
+        torch.export.save(program, file, extra_files={"neurocl.json": json.dumps(description)})
+        model.check(torch.export.load(file).module(), "The torch.export program")
+
+
+def write_onnx(model: Portable, file: Path, description: dict[str, Any]) -> None:
+    require_extra("onnx", "--format onnx")
+    from onnxruntime import InferenceSession, SessionOptions
+
+    program, names = _program(model), {"input_names": ["volumes"], "output_names": ["output"]}
+    with _capturing(model):
+        converted: Any = torch.onnx.export(program, dynamo=True, verbose=False, dynamic_shapes=[{0: "batch"}], **names)
+    converted.model.metadata_props["neurocl"] = json.dumps(description)
+    converted.save(file)
+    options = SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    session = InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    model.check(lambda views: torch.from_numpy(session.run(None, {"volumes": views.numpy()})[0]), "The ONNX model")
