@@ -80,7 +80,7 @@ def _devices(cpu: bool) -> Iterator[Finding]:
 
 def _deepspeed() -> Finding:
     if find_spec("deepspeed") is None:
-        return Finding("deepspeed", "not installed; only ZeRO needs it (the `deepspeed` extra)")
+        return Finding("deepspeed", f"not installed; only ZeRO needs it ({install_command('deepspeed')})")
     if error := _import_error("neurocl.engine.backend.zero"):
         return Finding("deepspeed", f"does not load, so ZeRO will fail ({error})", "warning")
     return Finding("deepspeed", f"{version('deepspeed')} loads")

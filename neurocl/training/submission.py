@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from neurocl.slurm.script import write_script
 from neurocl.storage.atomic import write_text
 from neurocl.storage.checkpoint import Checkpoint, DamagedCheckpoint, list_checkpoints
 from neurocl.storage.claim import owner_of
+from neurocl.system.extras import require_extra
 from neurocl.training.disk import disk_use, model_without_storage
 from neurocl.training.resolve import resolve_alone, resolve_with_parent, task_of
 from neurocl.training.resume import check_folder, check_same_data, check_same_run, constant_state, starting_progress
@@ -36,8 +36,7 @@ def _check_fit(settings: Settings, allocation: Allocation) -> None:
             f"train.batch_size={settings.train.batch_size} is too small for {allocation.ranks} ranks. Raise it."
         )
     if (zero := find_zero_config(settings)) is not None:
-        if find_spec("deepspeed") is None:
-            raise NeuroclError("train.zero needs DeepSpeed. Install neurocl with its `deepspeed` extra.")
+        require_extra("deepspeed", "train.zero")
         # What `auto` means is known only on the node.
         if (precision := settings.train.precision) == "auto":
             precision = "bf16" if allocation.gpus_per_node else "fp32"

@@ -13,6 +13,8 @@ import neurocl
 from neurocl.errors import NeuroclError
 from neurocl.models.encoders.settings import encoder_settings
 from neurocl.models.exchange.outgoing import graphs
+from neurocl.models.saved.export import write_export
+from neurocl.models.saved.loading import open_model
 from tests.every_task import TinyRuns
 from tests.launching import environment
 from tests.runs import RESNET, VIT
@@ -34,7 +36,7 @@ MODELS = {
     "resnet": ("contrastive", RESNET | {"model.stem": "light", "model.regions": 4}),
     "skipping": ("masked", VIT | {"model.skip_background": True, "model.positions": "rotary", "model.depth": 1}),
     "age": ("supervised", VIT | {"task.target": "age", "task.mixup": 0, "task.balance_classes": False}),
-    "unet": ("segmentation", UNET | {"task.mirror": True}),
+    "unet": ("segmentation", UNET | {"task.mirror": True, "augment.flip.probability": 0.5}),
 }
 
 
@@ -96,23 +98,22 @@ def test_an_export_that_differs_is_not_published(runs, tmp_path, monkeypatch):
 
 
 def test_monais_runner_takes_raw_files_to_neurocls_masks(runs, tiny, tmp_path):
-    bundle = neurocl.export(runs["unet"], tmp_path / "bundle", format="monai")
-    ours = neurocl.predict(runs["unet"], tiny.cases, tmp_path / "ours")
+    # After three steps every voxel is background, unless the head's biases go.
+    saved = open_model(runs["unet"])
+    saved.read_weights()["decoder.head.1.bias"].zero_()
+    write_export(saved, model := tmp_path / "model")
+    bundle = neurocl.export(model, tmp_path / "bundle", format="monai")
+    neurocl.predict(model, tiny.cases, tmp_path / "ours")
     store = neurocl.open_store(tiny.keys("segmentation", "unet")["data.store"])
     images = [[str(store.source_paths(row)[name]) for name in store.preprocessing.channels] for row in (0, 1)]
-    # After three steps every voxel is background, so both sides also get a model that finds something.
     run_bundle(bundle, tmp_path, datalist=images, output_dir="theirs")
-    for row, name in enumerate(pd.read_csv(ours / "predictions.tsv", sep="\t")["prediction"][:2]):
-        theirs = nib.load(
-            next(
-                (tmp_path / "theirs").glob(
-                    store.source_paths(row)[store.preprocessing.channels[0]].name.split(".")[0] + "*"
-                )
-            )
-        )
-        np.testing.assert_array_equal(theirs.get_fdata(), nib.load(ours / name).get_fdata())
-        np.testing.assert_allclose(theirs.affine, nib.load(ours / name).affine, atol=1e-4)
-        assert 0 < theirs.get_fdata().astype(bool).mean() < 1
+    masks = sorted((tmp_path / "theirs").iterdir())
+    assert len(masks) == 2
+    for mask in masks:
+        theirs, ours = nib.load(mask), nib.load(next((tmp_path / "ours").glob(mask.name.removesuffix(".gz") + "*")))
+        np.testing.assert_array_equal(theirs.get_fdata(), ours.get_fdata())
+        np.testing.assert_allclose(theirs.affine, ours.affine, atol=1e-4)
+        assert len(np.unique(theirs.get_fdata())) > 1
     assert neurocl.verify(bundle) == []
 
 

@@ -1,7 +1,6 @@
 """Decide where and how a run computes, and refuse what that cannot honour, before anything is built."""
 
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from neurocl.engine.backend.launch import join_ranks
 from neurocl.engine.backend.precision import choose_precision
 from neurocl.engine.backend.replicated import Backend
 from neurocl.engine.backend.zero_config import complete_zero_config, find_zero_config
-from neurocl.errors import NeuroclError
+from neurocl.system.extras import require_extra
 
 
 @dataclass(frozen=True)
@@ -42,8 +41,8 @@ class Placement:
 
 def place(settings: Settings) -> Placement:
     zero = find_zero_config(settings)
-    if zero is not None and find_spec("deepspeed") is None:
-        raise NeuroclError("ZeRO needs DeepSpeed. Install neurocl with its `deepspeed` extra.")
+    if zero is not None:
+        require_extra("deepspeed", "ZeRO")
     device = join_ranks(zero is not None, cpu=settings.train.device == "cpu")
     precision = choose_precision(settings.train.precision, device)
     return Placement(device, precision, None if zero is None else complete_zero_config(zero, settings, precision))

@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import os
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch.nn import functional
 
 from neurocl.config.text import read_json
 from neurocl.errors import NeuroclError
+from neurocl.system.extras import require_extra
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +48,7 @@ def _cached_or_fetched(name: str) -> Path:
 
 def find_sam(name: str) -> Path:
     """The folder `name`, or else the folder of that model in the Hugging Face cache."""
-    if missing := [package for package in ("transformers", "peft") if find_spec(package) is None]:
-        raise NeuroclError(f"Promptable models need {' and '.join(missing)}. Install neurocl with its `sam` extra.")
+    require_extra("sam", "A promptable model")
     folder = Path(name).expanduser()
     if not folder.is_dir():
         folder = _cached_or_fetched(name)

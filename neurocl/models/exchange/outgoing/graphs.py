@@ -51,7 +51,7 @@ def write_onnx(model: Portable, file: Path, description: dict[str, Any]) -> None
     require_extra("onnx", "--format onnx")
     from onnxruntime import InferenceSession, SessionOptions
 
-    program, names = _program(model), {"input_names": ["volumes"], "output_names": ["output"]}
+    program, names = _program(model), dict[str, Any](input_names=["volumes"], output_names=["output"])
     with _capturing(model):
         converted: Any = torch.onnx.export(program, dynamo=True, verbose=False, dynamic_shapes=[{0: "batch"}], **names)
     converted.model.metadata_props["neurocl"] = json.dumps(description)
