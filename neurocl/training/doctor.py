@@ -15,6 +15,7 @@ from rich.filesize import decimal
 
 from neurocl.slurm.client import ask
 from neurocl.system.cores import allowed_cores
+from neurocl.system.extras import install_command
 from neurocl.version import __version__
 
 _PACKAGES = ("torch", "torchvision", "accelerate", "timm", "monai", "nibabel", "safetensors")

@@ -33,7 +33,8 @@ def resolve(keys: Mapping[str, Any], encoder: Mapping[str, Any] | None = None) -
     if encoder is None or "model.dropout" not in kind.keys():  # noqa: SIM118
         return kind.parse(keys)
     inherited = flatten(encoder_settings(encoder).architecture(), "model.")
-    asked = kind.parse({**keys} if "model.name" in keys else {**inherited, **keys}).flat()
+    is_other = ENCODERS.canonical(keys.get("model.name", inherited["model.name"])) != inherited["model.name"]
+    asked = kind.parse(keys if is_other else {**inherited, **keys}).flat()
     differences = [
         f"{key}={asked[key]} (it has {'that unset' if value is None else value})"
         for key, value in inherited.items()

@@ -7,7 +7,9 @@ from neurocl.training.resolve import resolve_with_parent
 def started(source, shape, channels=1, **keys):
     """The encoder with which a run on views of this shape would start."""
     keys = {f"model.{key}": value for key, value in keys.items()}
-    settings, parent = resolve_with_parent(keys | {"model.init_from": source, "data.store": "unused"}, None)
+    settings, parent = resolve_with_parent(
+        keys | {"model.init_from": source, "data.store": "x", "train.steps": 1}, None
+    )
     model = torch.nn.ModuleDict({"encoder": settings.model.build(channels, shape)})
     take_part(model, "encoder", parent, channels)
     return model.encoder.eval().requires_grad_(False)

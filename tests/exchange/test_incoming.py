@@ -151,7 +151,7 @@ def test_nothing_in_a_checkpoint_is_run(tmp_path):
 def test_the_user_chooses_among_several_networks(tmp_path):
     student, teacher = (nets.resnet10(n_input_channels=1, **NARROW) for _ in range(2))
     torch.save({"student": student.state_dict(), "teacher": teacher.state_dict()}, file := tmp_path / "both.pth")
-    with pytest.raises(NeuroclError, match="both.pth#student or .*both.pth#teacher"):
+    with pytest.raises(NeuroclError, match=r"both.pth#student or .*both.pth#teacher"):
         started(file, ())
     assert_close(started(f"{file}#teacher", ()).stem[0].weight, teacher.conv1.weight)
 

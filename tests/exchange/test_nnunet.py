@@ -39,7 +39,8 @@ def test_a_checkpoint_comes_in_with_nnunets_outputs_and_goes_out_unchanged(kind,
     weights = their_weights(kind)
     log = {"mean_fg_dice": [np.float32(0.5)], "history": np.zeros(2)}
     torch.save({"network_weights": weights, "logging": log}, tmp_path / "checkpoint_final.pth")
-    still = {"task.name": "segmentation", "task.merge_labels": True, "optim.lr": 1e-30, "model.name": "nnunet"}
+    values = sorted(set(neurocl.open_store(cases["data.store"]).label_values) - {0})
+    still = {"task.name": "segmentation", "task.merge_labels": [values], "optim.lr": 1e-30, "model.name": "nnunet"}
     run = neurocl.train(None, small_run("", tmp_path / "run", cases, still, {"model.init_from": str(tmp_path)}))
     logits = neurocl.load_model(run).network(reference.volumes())
     torch.testing.assert_close(reference.sample(logits), torch.tensor(RECORDED[kind]["logits"]), atol=1e-4, rtol=0)

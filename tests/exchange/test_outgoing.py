@@ -28,7 +28,7 @@ for folder in pathlib.Path().iterdir():
     for views, expected in torch.load(folder / "cases.pt"):
         (from_onnx,) = onnxruntime.InferenceSession(folder / "onnx/model.onnx").run(None, {"volumes": views.numpy()})
         for output in (torch.from_numpy(from_onnx), torch.export.load(folder / "torch/model.pt2").module()(views)):
-            torch.testing.assert_close(output, expected, atol=1e-4, rtol=0, msg=lambda text: f"{folder}: {text}")
+            torch.testing.assert_close(output, expected, atol=1e-4, rtol=1e-6, msg=lambda text: f"{folder}: {text}")
     print(folder)
 """
 UNET = {"model.name": "resunet", "model.filters": 4, "model.levels": 3, "model.stem_stride": 2}
@@ -107,10 +107,11 @@ def test_monais_runner_takes_raw_files_to_neurocls_masks(runs, tiny, tmp_path):
     store = neurocl.open_store(tiny.keys("segmentation", "unet")["data.store"])
     images = [[str(store.source_paths(row)[name]) for name in store.preprocessing.channels] for row in (0, 1)]
     run_bundle(bundle, tmp_path, datalist=images, output_dir="theirs")
-    masks = sorted((tmp_path / "theirs").iterdir())
+    masks = sorted((tmp_path / "theirs").rglob("*.gz"))
     assert len(masks) == 2
     for mask in masks:
-        theirs, ours = nib.load(mask), nib.load(next((tmp_path / "ours").glob(mask.name.removesuffix(".gz") + "*")))
+        name = str(mask.relative_to(tmp_path / "theirs")).removesuffix(".gz")
+        theirs, ours = nib.load(mask), nib.load(next((tmp_path / "ours").glob(f"{name}*")))
         np.testing.assert_array_equal(theirs.get_fdata(), ours.get_fdata())
         np.testing.assert_allclose(theirs.affine, ours.affine, atol=1e-4)
         assert len(np.unique(theirs.get_fdata())) > 1

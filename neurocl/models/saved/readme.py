@@ -31,7 +31,7 @@ def _intensities(method: str) -> str:
 def _scores(model: SavedModel) -> dict[str, Any]:
     """The last validation up to the weights' step."""
     lines = (line for line in model.history() if "loss" not in line and line.get("step", 0) <= model.card.step)
-    last = next(reversed(list(lines)), {})
+    last: dict[str, Any] = next(reversed(list(lines)), {})
     return {name: value for name, value in last.items() if isinstance(value, int | float)}
 
 

@@ -2,7 +2,8 @@
 
 import csv
 import logging
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +20,10 @@ from neurocl.data.preprocessing import Preprocessing, placing
 log = logging.getLogger(__name__)
 
 Case = dict[str, Any]
+
+
+def _files(case: Case) -> ScanFiles:
+    return ScanFiles((case["image"],) if isinstance(case["image"], str) else tuple(case["image"]), case.get("mask", ""))
 
 
 class Network(nn.Module):
@@ -44,13 +49,12 @@ class PrepareScan:
         self._settings = Preprocessing(**settings)
 
     def __call__(self, case: Case) -> Case:
-        settings, images = self._settings, [case["image"]] if isinstance(case["image"], str) else case["image"]
-        if len(images) not in (1, len(settings.channels)):
-            raise ValueError(f"Give a file for each of the channels {settings.channels}, not {images}.")
-        if settings.brain_mask and not settings.stripped and not case.get("mask"):
+        settings, files = self._settings, _files(case)
+        if len(files.images) not in (1, len(settings.channels)):
+            raise ValueError(f"Give a file for each of the channels {settings.channels}, not {files.images}.")
+        if settings.brain_mask and not settings.stripped and not files.mask:
             raise ValueError("This model needs brain masks. Give --datalist \"[{'image': FILE, 'mask': FILE}]\".")
-        files = ScanFiles(tuple(images), case.get("mask", "") if settings.brain_mask else "")
-        content, facts = convert(files, settings)
+        content, facts = convert(files if settings.brain_mask else ScanFiles(files.images), settings)
         for doubt in facts["doubts"]:
             log.warning("%s: %s", files.first, doubt)
         voxels = np.frombuffer(content, "<f2").reshape(facts["shape"]).astype(np.float32)
@@ -64,7 +68,7 @@ class Evaluator:
 
     def __init__(
         self,
-        dataset: Sequence[Case],
+        dataset: Any,
         network: nn.Module,
         inferer: Callable[[Tensor, nn.Module], Tensor],
         device: torch.device,
@@ -77,9 +81,12 @@ class Evaluator:
 
     def _write_mask(self, case: Case, probabilities: np.ndarray, values: list[int]) -> None:
         labels = likeliest_labels(probabilities, case["affine"], case["source"], values)
-        # Two scans of one name must not share a mask.
-        if (file := self._out / f"{stem(Path(case['path']).name)}.nii.gz").exists():
+        # The scans' folders are kept, since their files may have one name.
+        root = os.path.commonpath([Path(_files(each).first).absolute().parent for each in self._dataset.data])
+        scan = Path(case["path"]).absolute()
+        if (file := self._out / f"{stem(str(scan.relative_to(root)))}.nii.gz").exists():
             raise FileExistsError(f"{file} exists. Choose another --output_dir.")
+        file.parent.mkdir(parents=True, exist_ok=True)
         nib.Nifti1Image(labels, case["source"].affine).to_filename(file)
 
     @torch.no_grad()
