@@ -43,7 +43,8 @@ def resolve(keys: Mapping[str, Any], encoder: Mapping[str, Any] | None = None) -
     if differences:
         raise NeuroclError(
             f"The weights in {keys['model.init_from']} do not fit {', '.join(differences)}. "
-            "Leave those keys out, and the architecture is taken from the weights."
+            "Leave those keys out, and the architecture is taken from the weights. "
+            "If the recipe sets them, give them the weights' values."
         )
     return kind.parse({**keys, **inherited})
 

@@ -71,7 +71,7 @@ def test_an_inflated_vit_of_timm_gives_the_2d_features_with_any_patch_size(tmp_p
     coarse = torch.rand(2, 1, 4, 4)
     small, large = (torch.nn.functional.interpolate(coarse, scale_factor=side) for side in (4, 8))
     expected = network.forward_features(large.expand(-1, 3, -1, -1)).mean(1)
-    assert_close(started(file, (16, 16, 4), patch_size=4)(as_volume(small, 4)), expected, **CLOSE)
+    assert_close(started(file, (16, 16, 4), patch_size="4")(as_volume(small, 4)), expected, **CLOSE)
 
 
 @pytest.mark.slow

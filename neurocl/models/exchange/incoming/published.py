@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 from torch import Tensor
 
 from neurocl.data.preprocessing import Preprocessing
@@ -86,9 +87,12 @@ def open_published(given: Path, source: Source, asked: Mapping[str, Any], quiet:
         _check(converted, settings)
     except KeyError as error:
         raise NeuroclError(f"{given} cannot be taken: it is like {_KNOWN}, but lacks {error}.") from None
-    except (ValueError, TypeError) as error:
-        cause = error.errors()[0]["msg"].removeprefix("Value error, ") if hasattr(error, "errors") else error
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = "".join(f"model.{key}: " for key in first["loc"][:1]) + first["msg"].removeprefix("Value error, ")
         raise NeuroclError(f"{given} cannot be taken: {cause}.") from None
+    except (ValueError, TypeError) as error:
+        raise NeuroclError(f"{given} cannot be taken: {error}.") from None
 
     if not quiet:
         unused = [name.removeprefix(start) for name in tensors if name.removeprefix(start) not in own]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from neurocl.models.encoders.vit import HEAD_WIDTH, SIZES
+from neurocl.models.encoders.vit import HEAD_WIDTH, SIZES, ViTSettings
 from neurocl.models.exchange.incoming.converting import Converted, count, inflated, renamed, resized
 
 SIGNS = ("patch_embed.proj.weight", "embeddings.position_embeddings", "patch_embedding.position_embeddings")
@@ -106,7 +106,9 @@ def convert(given: Mapping[str, Tensor], config: Mapping[str, Any], asked: Mappi
     if not settings["heads"]:
         result.guesses.append(f"it has {width // HEAD_WIDTH} attention heads; if not, set model.heads")
     _join_attention(weights, depth)
-    _fit_patches(result, asked.get("patch_size"))
+    _fit_patches(
+        result, ViTSettings(name=name, patch_size=asked["patch_size"]).patch_size if "patch_size" in asked else None
+    )
     _fit_positions(result, is_2d)
     result.weights = renamed(weights, [("^", "encoder.")])
     return result
