@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from neurocl.config.durations import clock, parse_duration
 from neurocl.config.recipe import read_arguments, read_keys
-from neurocl.data.layouts.folder import fits
+from neurocl.data.layouts.patterns import fits
 from neurocl.errors import NeuroclError
 from neurocl.slurm.options import parse_limit
 from neurocl.training.resolve import resolve_alone, task_of
