@@ -36,6 +36,7 @@ FLAGS_OF_OTHER_PROGRAMS = {
     "accelerate": ["--config_file", "--num_processes", "--machine_rank", "--main_process_ip", "--cpu"],
     "Slurm": ["--partition", "--account", "--mem", "--cpus-per-task", "--gres", "--signal", "--mail-type", "--batch"],
     "Slurm, refused": ["--array", "--ntasks", "--gpus", "--chdir", "--wrap"],
+    "MONAI": ["--dataset_dir", "--output_dir", "--datalist"],
     "pip": ["--index-url"],
     "tensorboard": ["--logdir"],
 }
@@ -96,7 +97,7 @@ def defaults(task):
     kind = TASKS.find(task).Settings
     families = {family: name for name, family in ENCODERS.built_in.items()}.values()
     networks = [{"model.name": name} for name in (*families, "torch.nn:Identity") if "model.args" in kind.keys()]  # noqa: SIM118
-    found = {"model.args": {}} if networks else {}
+    found = {"model.args": {}, "model.plans": None} if networks else {}
     for network in [*networks, {}]:
         found |= kind.parse({"task.name": task, **REQUIRED, **network}).flat()
     assert found.keys() >= set(kind.keys())
@@ -139,7 +140,7 @@ def test_no_key_is_unknown(page):
     sections = "|".join({key.partition(".")[0] for key in keys})
     code = "\n".join([*spans(page), *shell_lines(page)])
     named = re.findall(rf"(?<![\w./-])(?:{sections})(?:\.\w+)+(?![\w(])", code)
-    others = r"model\.args\.\w+|train\.py|model\.safetensors"
+    others = r"model\.args\.\w+|train\.py|model\.(safetensors|onnx|pt2?)"
     # The example task's own key, and the attributes of a loaded model.
     others += {"extending.md": r"|task\.inverted_share", "api.md": r"|model\.(classes|values)"}.get(page.name, "")
     assert [key for key in named if key not in known and not re.fullmatch(others, key)] == []
@@ -161,8 +162,8 @@ def test_no_flag_is_unknown(page):
 def test_the_training_commands_are_accepted(page):
     for line in shell_lines(page):
         found = re.search(r"(?:neurocl (train|submit|doctor)|train\.py) ([^#;]+)", line)
-        # Left out: the synopsis, and code from outside neurocl, which is absent or slow to import.
-        if found and not re.search(r"\[RECIPE\]|\.name=[\w.]+:", line):
+        # Left out: the synopsis, and code or plans from outside neurocl, which are absent or slow to import.
+        if found and not re.search(r"\[RECIPE\]|\.name=[\w.]+:|\.plans=", line):
             words = shlex.split(found[2].replace("$k", "0"))
             resolve_alone(read_arguments(split_words(words)[0] if found[1] == "submit" else words))
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from neurocl.errors import NeuroclError
 from neurocl.models.encoders.nnunet.plans import read_plans
 from neurocl.models.encoders.settings import EncoderSettings
 
@@ -40,9 +41,7 @@ class NnUNetSettings(EncoderSettings):
     @model_validator(mode="after")
     def _check_stages(self) -> Self:
         stages = {*map(len, (self.features, self.kernels, self.strides, self.encoder_depths))}
-        if not self.features:
-            raise ValueError("model.name=nnunet needs model.plans, the plans file that nnU-Net wrote")
-        if stages != {len(self.decoder_depths) + 1} or self.strides[0] != (1, 1, 1):
+        if self.features and (stages != {len(self.decoder_depths) + 1} or self.strides[0] != (1, 1, 1)):
             raise ValueError("An nnunet needs an entry for each stage in each list, and a first stage without stride")
         if sorted(self.axes) != [0, 1, 2]:
             raise ValueError("model.axes is an order of 0, 1 and 2")
@@ -54,6 +53,8 @@ class NnUNetSettings(EncoderSettings):
     def build(self, channels: int, shape: Sequence[int]) -> "Encoder":
         from neurocl.models.encoders.nnunet.network import PlannedEncoder
 
+        if not self.features:
+            raise NeuroclError("model.name=nnunet needs model.plans, the plans file that nnU-Net wrote.")
         names = {*NnUNetSettings.own_keys(), "dropout", "activation_checkpointing"}
         return PlannedEncoder(channels, **self.model_dump(include=names))
 
