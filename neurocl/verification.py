@@ -131,7 +131,8 @@ def _study(path: Path) -> Iterator[str]:
 def _outputs(path: Path) -> Iterator[str]:
     newest = {name: (own["command"], known) for own in receipts(path).values() for name, known in own["files"].items()}
     for name, (command, known) in newest.items():
-        if command != "export" and (problem := mismatch(path / name, known)):
+        is_sealed = command == "export" and name in ("config.json", "model.safetensors", "history.jsonl")
+        if not is_sealed and (problem := mismatch(path / name, known)):
             again = "Remove it, and run" if (path / name).exists() else "Run"
             yield f"{path / name} {problem}. Unless that was you: {again.lower()} the same `neurocl {command}` again."
 

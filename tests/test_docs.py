@@ -140,7 +140,7 @@ def test_no_key_is_unknown(page):
     sections = "|".join({key.partition(".")[0] for key in keys})
     code = "\n".join([*spans(page), *shell_lines(page)])
     named = re.findall(rf"(?<![\w./-])(?:{sections})(?:\.\w+)+(?![\w(])", code)
-    others = r"model\.args\.\w+|train\.py|model\.(safetensors|onnx|pt2?)"
+    others = r"model\.args\.\w+|train\.py|checkpoint\.pth|model\.(safetensors|onnx|pt2?)"
     # The example task's own key, and the attributes of a loaded model.
     others += {"extending.md": r"|task\.inverted_share", "api.md": r"|model\.(classes|values)"}.get(page.name, "")
     assert [key for key in named if key not in known and not re.fullmatch(others, key)] == []
@@ -164,7 +164,7 @@ def test_the_training_commands_are_accepted(page):
         found = re.search(r"(?:neurocl (train|submit|doctor)|train\.py) ([^#;]+)", line)
         # Left out: the synopsis, and code or plans from outside neurocl, which are absent or slow to import.
         if found and not re.search(r"\[RECIPE\]|\.name=[\w.]+:|\.plans=", line):
-            words = shlex.split(found[2].replace("$k", "0"))
+            words = shlex.split(found[2].replace("$k", "0").partition(" --gpu ")[0])
             resolve_alone(read_arguments(split_words(words)[0] if found[1] == "submit" else words))
 
 

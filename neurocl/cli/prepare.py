@@ -29,7 +29,7 @@ def command(
     verify: Annotated[bool, typer.Option("--verify", help="Check every stored scan, and mend the damaged.")] = False,
     workers: Annotated[int | None, typer.Option(min=1, help="Default: the allowed cores, up to 16.")] = None,
     pattern: Annotated[str | None, _option(FIND, None, "For plain folders, as in '{subject}/{session}_T1w'.")] = None,
-    suffix: Annotated[list[str] | None, _option(FIND, None, "The BIDS suffix; T1w. Repeat it for channels.")] = None,
+    suffix: Annotated[list[str] | None, _option(FIND, None, "BIDS suffix; repeat for channels. Default: T1w.")] = None,
     space: Annotated[str | None, _option(FIND, None, "The BIDS space, or native.")] = None,
     desc: Annotated[str | None, _option(FIND, None, "The BIDS desc, or none.")] = None,
     select: Annotated[list[str] | None, _option(FIND, "ENTITY=VALUE", "As in acq=mprage. Repeatable.")] = None,

@@ -155,5 +155,5 @@ def test_a_recipe_of_the_user_in_the_run_folder_is_not_overwritten(small_store, 
 def test_first_views_can_go_unaugmented(small_store, tmp_path):
     task = build_task(small_run(small_store, tmp_path, {"task.augment_first_view": False, "sampler.max_real_scans": 1}))
     loaded = task.load(0, range(2))
-    first, second = task.augment(loaded).inputs["volumes"] - loaded.inputs["volumes"]
+    first, second = task.augment(loaded).inputs["volumes"] - task.store[loaded.rows[0]]
     assert not first.any() and second.any()

@@ -52,7 +52,7 @@ def test_skipping_keeps_exactly_the_patches_with_tissue():
     volumes[0, 0, 0, 0, 0], volumes[0, 0, -1, -1, -1] = 1e-6, -1e-6
     network = encoder(VIT, skip_background=True)
     every = network.tokens(volumes, False).x
-    kept, real, _ = network.tokens(volumes, True)
+    kept, real, *_ = network.tokens(volumes, True)
     assert real.all()
     torch.testing.assert_close(kept, every[:, [0, 1, -1]])
 

@@ -129,8 +129,8 @@ def test_outside_a_job_a_missing_model_is_fetched(sam, hub_cache, monkeypatch):
 
 
 def test_a_missing_extra_is_named(sam, monkeypatch):
-    monkeypatch.setattr(slide_sam_base, "find_spec", lambda package: None if package == "peft" else package)
-    with pytest.raises(NeuroclError, match=r"need peft\. .*`sam` extra"):
+    monkeypatch.setattr("neurocl.system.extras.find_spec", lambda package: None if package == "peft" else package)
+    with pytest.raises(NeuroclError, match=r'needs peft\. Run: pip install "neurocl\[sam\]"'):
         build(sam)
 
 

@@ -76,9 +76,7 @@ def test_a_network_of_terabytes_is_planned_without_being_built(small_store, caps
     assert re.search(r"problem +memory +calculated: \d+\.\d GB at least", said) and "204.8 MB for 20,000" in said
 
 
-def test_gpus_are_found_as_people_spell_them(small_store, capsys):
+def test_gpus_are_found_as_people_spell_them(small_store):
     assert find_gpu("NVIDIA A100-SXM4-80GB") == find_gpu("a100_80") == GPUS["a100-80"]
-    assert command("doctor", "pretrain-cpu", f"data.store={small_store}", "--gpu", "A100") == 1
-    assert "a100-40 or a100-80" in capsys.readouterr().err
-    assert command("doctor", "--scans", 5) == 1
-    assert "needs a recipe and a GPU" in capsys.readouterr().err
+    assert "a100-40 or a100-80" in command("doctor", "pretrain-cpu", f"data.store={small_store}", "--gpu", "A100")
+    assert "needs a recipe and a GPU" in command("doctor", "--scans", 5)

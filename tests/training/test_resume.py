@@ -131,7 +131,7 @@ def test_signals_during_backward_give_one_save(keys, run, paused, whole, numbers
 @pytest.mark.parametrize(("during", "saved"), [("save", [3]), ("evaluation", [3, 4])])
 def test_a_signal_during_a_slow_action_gives_one_save(keys, run, whole, monkeypatch, during, saved):
     with catching_signals(), ExitStack() as stack, monkeypatch.context() as patch:
-        loop = build_loop(keys, stack, [saves := Saves()])
+        loop = build_loop(keys | {"checkpoint.background": False}, stack, [saves := Saves()])
         owner, name = (safetensors.torch, "save_file") if during == "save" else (loop.task, "evaluate")
         action = getattr(owner, name)
 

@@ -199,7 +199,7 @@ def decode(
             reasons[row] = _against_declaration(
                 files[row].segmentation, shards.record(stored)["label_values"], *declared
             )
-            places[row] = None if reasons[row] else place
+            places[row] = None if reasons[row] else stored
     kept, stamps = [place for place in places if place], list(compress(stamps, places))
     if (reused := len(kept) - decoded) > 0:
         log.info("%d scans were in the store already; %d are new or changed.", reused, decoded)

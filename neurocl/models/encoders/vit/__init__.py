@@ -28,7 +28,7 @@ class ViTSettings(EncoderSettings):
     # Where published networks differ.
     heads: PositiveInt | None = None
     mlp_width: PositiveInt | None = None
-    norm_eps: PositiveFloat = 1e-5
+    norm_eps: PositiveFloat | None = None
     layer_scale: bool = False
     class_token: bool = True
 

@@ -32,7 +32,7 @@ class ViT3d(Encoder):
         positions: str,
         skip_background: bool,
         mlp_width: int | None,
-        norm_eps: float,
+        norm_eps: float | None,
         layer_scale: bool,
         class_token: bool,
         dropout: float,
@@ -41,12 +41,12 @@ class ViT3d(Encoder):
     ) -> None:
         super().__init__()
         self.tokens = PatchTokens(channels, shape, patch_size, width, positions == "learned", class_token)
-        norm, self._leading = partial(nn.LayerNorm, eps=norm_eps), int(class_token)
+        norm, self._leading = partial(nn.LayerNorm, eps=norm_eps or 1e-6), int(class_token)
         # timm rounds the MLP's width down.
         ratio, scale = (mlp_width + 0.5) / width if mlp_width else 4, 1.0 if layer_scale else None
         options = {"qkv_bias": True, "proj_drop": dropout, "init_values": scale, "norm_layer": norm}
         self.blocks = nn.ModuleList(TokenBlock(width, heads, ratio, **options) for _ in range(depth))
-        self.norm = norm(width)
+        self.norm = nn.LayerNorm(width, norm_eps or 1e-5)
         named_apply(init_weights_vit_timm, self)
         self.skip_background, self.recompute = skip_background, activation_checkpointing
         self._drop_path, self._head_width = drop_path, width // heads
