@@ -36,7 +36,7 @@ class NnUNet:
     def __init__(self, environment: Path, out: Path) -> None:
         self.programs, self.out, self.prepared = environment / "bin", out, out / "preprocessed" / DATASET
         self.variables = os.environ | {f"nnUNet_{name}": str(out / name) for name in ("raw", "preprocessed")}
-        self.variables |= {"nnUNet_n_proc_DA": "0", "nnUNet_compile": "f", "nnUNet_def_n_proc": "1"}
+        self.variables |= {"nnUNet_n_proc_DA": "1", "nnUNet_compile": "f", "nnUNet_def_n_proc": "1"}
 
     def run(self, program: str, *arguments: object, results: str = "results") -> None:
         variables = self.variables | {"nnUNet_results": str(self.out / results)}
