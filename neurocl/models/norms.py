@@ -82,7 +82,7 @@ class ViewNorm(nn.GroupNorm):
         super().__init__(channels, channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        if is_captured():
+        if is_captured() or (x.device.type == "cpu" and not self.training):
             return super().forward(x)
         if x.device.type != "cpu":
             return _normalise(x, self.num_groups, self)

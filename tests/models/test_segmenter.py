@@ -63,3 +63,13 @@ def test_windows_and_mirrors_are_put_back_where_they_belong(mirror):
     card = SegmenterCard(settings={}, channels=2, values=[0, 17, 53], names={}, **options)
     expected = model(torch.tensor(voxels).float()[None])[0].softmax(0)
     torch.testing.assert_close(card.probabilities(model, voxels, torch.device("cpu")), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["segresnet", "resunet"])
+@torch.no_grad()
+def test_evaluation_on_large_patches_keeps_float32s_digits(name):
+    torch.manual_seed(0)
+    network = Segmenter(segmenter_settings({"name": name, "filters": 8, "levels": 3}), 1, 2, [48] * 3).eval()
+    volumes = torch.rand(2, 1, 48, 48, 48) * (torch.arange(48) > 30)
+    torch.testing.assert_close(network(volumes).double(), network.double()(volumes.double()), atol=5e-5, rtol=0)

@@ -85,6 +85,6 @@ class Segmenter(nn.Module):
     def forward(self, volumes: Tensor) -> Tensor:
         if self.name not in NETWORKS and self.encoder.can("build_decoder"):
             return self.decoder(volumes, self.encoder.feature_maps(volumes))
-        x = fold(volumes, self.stride, quick_layout=self.name not in ("unet", "swinunetr"))
+        x = fold(volumes, self.stride, quick_layout=self.training and self.name not in ("unet", "swinunetr"))
         logits = self.network(x) if self.name in NETWORKS else self.decoder(x, self.encoder.feature_maps(volumes))
         return unfold(logits, self.stride).contiguous()

@@ -41,7 +41,9 @@ class StemConvolution(nn.Module):
         slices = slabs.movedim(1, 4).flatten(4).flatten(0, 1).movedim(3, 1)
         slices = slices.contiguous(memory_format=torch.channels_last)
         maps = functional.conv2d(slices, self.weight.flatten(1, 2), stride=self.stride, padding=side // 2)
-        return maps.unflatten(0, (len(volumes), -1)).transpose(1, 2)
+        maps = maps.unflatten(0, (len(volumes), -1)).transpose(1, 2)
+        # In that layout a CPU's GroupNorm loses digits on large maps, which only training can spare.
+        return maps if self.training else maps.contiguous()
 
 
 class PaddedShortcut(nn.Module):

@@ -107,7 +107,7 @@ class ResidualEncoder(Encoder):
 
     def feature_maps(self, volumes: Tensor) -> list[Tensor]:
         padded = pad_evenly(volumes, self.map_strides[-1])
-        x, maps = self.stem(fold(padded, self.map_strides[0], quick_layout=True)), []
+        x, maps = self.stem(fold(padded, self.map_strides[0], quick_layout=self.training)), []
         for stage in self.stages:
             x = checkpoint(stage, x, use_reentrant=False) if self.recompute and torch.is_grad_enabled() else stage(x)
             maps.append(x)

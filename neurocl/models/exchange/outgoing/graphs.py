@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from neurocl.errors import NeuroclError
 from neurocl.models.exchange.outgoing.portable import Portable
@@ -47,12 +48,28 @@ def write_program(model: Portable, file: Path, description: dict[str, Any]) -> N
         model.check(torch.export.load(file).module(), "The torch.export program")
 
 
+def _group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Tensor:
+    """Averages one axis at a time. ONNX Runtime's own kernel adds a whole volume up in float32, and loses digits."""
+
+    def mean(values: Tensor) -> Tensor:
+        for axis in reversed(range(2, values.ndim)):
+            values = values.mean(axis, keepdim=True)
+        return values
+
+    grouped, by_channel = x.unflatten(1, (groups, -1)), (-1, *[1] * (x.ndim - 2))
+    centred = grouped - mean(grouped)
+    x = (centred / (mean(centred * centred) + eps).sqrt()).flatten(1, 2)
+    x = x if weight is None else x * weight.view(by_channel)
+    return x if bias is None else x + bias.view(by_channel)
+
+
 def write_onnx(model: Portable, file: Path, description: dict[str, Any]) -> None:
     require_extra("onnx", "--format onnx")
     from onnxruntime import InferenceSession, SessionOptions
 
     program, names = _program(model), dict[str, Any](input_names=["volumes"], output_names=["output"])
     with _capturing(model):
+        program = program.run_decompositions({torch.ops.aten.group_norm.default: _group_norm})
         converted: Any = torch.onnx.export(program, dynamo=True, verbose=False, dynamic_shapes=[{0: "batch"}], **names)
     converted.model.metadata_props["neurocl"] = json.dumps(description)
     converted.save(file)
