@@ -1,5 +1,6 @@
 """Rigid alignment by mutual information: of a head to the MNI template, and of one contrast to another."""
 
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,7 +20,7 @@ from neurocl.data.raw.coarse import as_image, coarse
 _TEMPLATE = "datasets/data/mni_icbm152_t1_tal_nlin_sym_09a_converted.nii.gz"
 _COARSE_MM, _FINE_MM = 8, 4
 # In degrees. Heads nod more than they turn, and most lie with the chin raised.
-_PITCHES = (-10, -40, 20)
+_PITCHES = (10, -20, 40)
 _BINS = 24
 _RADIUS_MM = 70
 
@@ -65,16 +66,25 @@ def _optimise(level: tuple[Volume, Volume], moving: Any, transform: Any, step: f
     method.MetricUseFixedImageGradientFilterOff()
     method.SetInterpolator(SimpleITK.sitkLinear)
     method.SetOptimizerAsRegularStepGradientDescent(step, step / 40, steps, 0.7, 1e-8)
-    # A turn or a zoom then counts by how far it moves the cortex.
-    reaches = [*[_RADIUS_MM * 2] * 3, 1, 1, 1, _RADIUS_MM][: transform.GetNumberOfParameters()]
+    # A zoom counts by how far it moves the cortex. A turn needs longer steps than that, as a head is nearly round.
+    reaches = [*[_RADIUS_MM * 0.7] * 3, 1, 1, 1, _RADIUS_MM][: transform.GetNumberOfParameters()]
     method.SetOptimizerScales([float(reach**2) for reach in reaches])
     method.SetInitialTransform(transform, inPlace=True)
-    try:
+    # A long step may throw it out of the right valley, so the best place on the way counts, and not the last.
+    visited = [(np.inf, transform.GetParameters())]
+
+    def note() -> None:
+        visited[-1] = method.GetMetricValue(), visited[-1][1]
+        visited.append((np.inf, method.GetOptimizerPosition()))
+
+    method.AddCommand(SimpleITK.sitkIterationEvent, note)
+    # It raises once it has left the scan.
+    with suppress(RuntimeError):
         method.Execute(as_image(level[0]), moving)
-    except RuntimeError:
-        # It has left the scan.
-        return np.inf
-    return method.GetMetricValue()
+    method.RemoveAllCommands()
+    cost, best = min(visited, key=lambda place: place[0])
+    transform.SetParameters(best)
+    return cost
 
 
 def _explained(target: np.ndarray, scan: np.ndarray) -> float:
@@ -90,7 +100,9 @@ def _align(target: _Target, scan: Volume, starts: list[Any]) -> Alignment:
     fine = Volume(np.pad(fine.array, 12), fine.affine @ nib.affines.from_matvec(np.eye(3), [-12] * 3))
     rough = as_image(coarse(fine, _COARSE_MM / 1.5))
     best = min(starts, key=lambda start: _optimise(target.levels[_COARSE_MM], rough, start, 6, 40))
-    _optimise(target.levels[_FINE_MM], as_image(fine), best, 2, 120)
+    # The steps shrink before a flat valley ends, so the search starts twice.
+    for step in (2, 0.5):
+        _optimise(target.levels[_FINE_MM], as_image(fine), best, step, 120)
     linear, centre, shift = np.reshape(best.GetMatrix(), (3, 3)), np.array(best.GetCenter()), best.GetTranslation()
 
     def to_scan(linear: np.ndarray) -> np.ndarray:
@@ -108,7 +120,7 @@ def to_template(head: Volume, tissue: np.ndarray) -> Alignment:
     shift = _centre(Volume(tissue, head.affine)) - target.centre
     for pitch in _PITCHES:
         turn = SimpleITK.VersorTransform((1.0, 0.0, 0.0), float(np.radians(pitch))).GetVersor()
-        starts.append(SimpleITK.Similarity3DTransform(0.92, turn, shift.tolist(), target.centre.tolist()))
+        starts.append(SimpleITK.Similarity3DTransform(0.88, turn, shift.tolist(), target.centre.tolist()))
     return _align(target, head, starts)
 
 
