@@ -1,7 +1,7 @@
 """The real nnU-Net on the hippocampus, with and without neurocl's masked pretraining of its network.
 
     python -m venv NNUNET && NNUNET/bin/pip install nnunetv2==2.8.1
-    python scripts/experiments/nnunet_hippocampus.py Task04_Hippocampus NNUNET OUT [--repeats 2]
+    python scripts/experiments/nnunet_hippocampus.py Task04_Hippocampus NNUNET OUT [--repeats 1]
 
 So that a CPU can train it, the planned network gets half its width and a batch of 2, for one epoch of 250 steps.
 Sorted by name, every fourth case is scored, and neither pretrained nor trained on.
@@ -89,7 +89,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("data", "environment", "out"):
         parser.add_argument(name, type=lambda path: Path(path).absolute())
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=1)
     given = parser.parse_args()
     images = sorted((given.data / "imagesTr").glob("hippocampus_*"))
     cases = pd.DataFrame({"subject": [image.name.split(".")[0] for image in images], "path": images})
