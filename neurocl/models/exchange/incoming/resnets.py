@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from neurocl.models.encoders.resnet import BLOCKS
+from neurocl.models.encoders.resnet import BLOCKS, ResNetSettings
 from neurocl.models.exchange.incoming.converting import Converted, count, inflated, renamed
 
 SIGNS = ("layer1.0.conv1.weight", "embedder.embedder.convolution.weight")
@@ -45,7 +45,8 @@ def convert(given: Mapping[str, Tensor], config: Mapping[str, Any], asked: Mappi
             raise ValueError(f"its config.json has {option}")
     if "stem.1.running_mean" not in weights:
         raise ValueError("its first norm is no BatchNorm")
-    settings = {"name": _name(weights), "width": len(stem), "norm": "batch", "regions": asked.get("regions")}
+    width = len(stem) if len(stem) != ResNetSettings().first_width() or "width" in asked else None
+    settings = {"name": _name(weights), "width": width, "norm": "batch", "regions": asked.get("regions")}
     settings["shortcut"] = "projected" if "stages.1.0.downsample.0.weight" in weights else "padded"
     result = Converted(settings, 1, weights)
     if stem.ndim == 4:
