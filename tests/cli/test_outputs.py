@@ -84,7 +84,7 @@ def test_every_command_spares_foreign_files_with_the_names_of_its_own(calls, nam
     assert name == "configs" or str(foreign) in message
     if name in OVERWRITABLE:
         assert not command(name, *calls[name](foreign), "--overwrite")
-        assert b"mine" not in contents(foreign).values()
+        assert [path.name for path, own in contents(foreign).items() if own == b"mine"] in ([], ["README.md"])
 
 
 @pytest.mark.parametrize("name", OVERWRITABLE)

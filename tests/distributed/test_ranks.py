@@ -44,7 +44,10 @@ def poisoned(steps, slot=7):
     def load_with_nan(task, step, slots):
         batch = load(task, step, slots)
         if step in steps and slot in slots:
-            batch.inputs["volumes"][slots.index(slot)] = torch.nan
+            # Slots may share a scan, so this one gets its own.
+            scans = batch.inputs["scans"]
+            batch.inputs["scans"] = torch.cat([scans, torch.full_like(scans[:1], torch.nan)])
+            batch.inputs["sources"][slots.index(slot)] = len(scans)
         return batch
 
     return mock.patch.object(Contrastive, "load", load_with_nan)

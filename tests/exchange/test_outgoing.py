@@ -33,9 +33,12 @@ for folder in pathlib.Path().iterdir():
 """
 UNET = {"model.name": "resunet", "model.filters": 4, "model.levels": 3, "model.stem_stride": 2}
 MODELS = {
-    "resnet": ("contrastive", RESNET | {"model.stem": "light", "model.regions": 4}),
+    "resnet": ("contrastive", RESNET | {"model.stem": "light", "model.regions": 2}),
     "skipping": ("masked", VIT | {"model.skip_background": True, "model.positions": "rotary", "model.depth": 1}),
-    "age": ("supervised", VIT | {"task.target": "age", "task.mixup": 0, "task.balance_classes": False}),
+    "age": (
+        "supervised",
+        VIT | {"model.depth": 1, "task.target": "age", "task.mixup": 0, "task.balance_classes": False},
+    ),
     "unet": ("segmentation", UNET | {"task.mirror": True, "augment.flip.probability": 0.5}),
 }
 
@@ -119,11 +122,11 @@ def test_monais_runner_takes_raw_files_to_neurocls_masks(runs, tiny, tmp_path):
 
 
 def test_monais_runner_takes_raw_files_to_neurocls_features(runs, small_store, tmp_path):
-    bundle = neurocl.export(runs["resnet"], tmp_path / "bundle", format="monai")
+    bundle = neurocl.export(runs["skipping"], tmp_path / "bundle", format="monai")
     scan = neurocl.open_store(small_store).source_paths(0).popitem()[1]
     run_bundle(bundle, tmp_path, dataset_dir=scan.parent, output_dir="theirs")
     theirs = pd.read_csv(tmp_path / "theirs/outputs.tsv", sep="\t", index_col="path").loc[str(scan)]
-    np.testing.assert_allclose(theirs, neurocl.embed(runs["resnet"], scan)[theirs.index].iloc[0], atol=1e-4)
+    np.testing.assert_allclose(theirs, neurocl.embed(runs["skipping"], scan)[theirs.index].iloc[0], atol=1e-4)
 
 
 def test_the_readme_describes_the_model_and_names_nobody(runs, small_store, tmp_path):

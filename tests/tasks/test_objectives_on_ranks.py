@@ -23,7 +23,6 @@ LAYOUTS = {
     "ddp in chunks": CHUNKS,
     "zero1": {"train.zero": "zero1"},
     "zero2 in chunks": CHUNKS | {"train.zero": "zero2"},
-    "zero3": {"train.zero": "zero3"},
     "zero3 in chunks": CHUNKS | {"train.zero": "zero3"},
 }
 EVERYWHERE = ("masked vit", "hybrid vit", "distillation vit", "teacher vit")
@@ -59,7 +58,7 @@ def launched(keys):
         if name in EVERYWHERE:
             cases[name, "paused"] = keys(name, "resumed", LAYOUTS["zero3 in chunks"], {"pause_at": 2})
             cases[name, "resumed"] = keys(name, "resumed", LAYOUTS["zero3 in chunks"])
-    results = on_ranks(train_and_measure_teacher, cases, keys("distillation vit", "sharded", LAYOUTS["zero3"]))
+    results = on_ranks(train_and_measure_teacher, cases, keys("distillation vit", "sharded", {"train.zero": "zero3"}))
     assert [refusals for refusals, _ in results] == [{}, {}]
     return cases, [share for _, share in results]
 

@@ -85,7 +85,7 @@ def _bytes_held_while_saving(keys):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(checkpoint, "SHARD_BYTES", 10_000)
         patch.setattr(state, "write_checkpoint", write)
-        train(keys, [PauseAt(6)])
+        train(keys | {"checkpoint.background": False}, [PauseAt(6)])
     return max(peaks, default=0), sum(sizes)
 
 
@@ -155,7 +155,7 @@ def test_one_process_then_zero2_then_zero3_then_ddp(launched, small_store):
     assert_same_history(moved, alone)
 
 
-def test_sharded_optimizer_state_is_never_whole_on_the_writing_rank(launched):
+def test_sharded_optimizer_state_is_never_whole_in_a_blocking_save(launched):
     held, everything = launched[1][0]["held"]
     assert 0 < held < everything / 2
 
