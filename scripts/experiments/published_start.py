@@ -16,7 +16,7 @@ ADAMW = {"name": "adamw", "beta2": 0.95, "weight_decay": 0.05, "schedule": "cosi
 PRETRAINING = {
     "task": {"name": "contrastive", "temperature": 0.2},
     "model": {"name": "resnet18", "norm": "batch"},
-    "train": {"steps": 150, "batch_size": 8},
+    "train.batch_size": 8,
     "optim": ADAMW | {"lr": 3e-4},
     "augment.preset": "mild",
     "eval": {"at_start": False, "every_steps": 10_000},
@@ -32,7 +32,7 @@ AGE = {
 DEEP = {
     "task": {"patch": [48, 48, 48], "carry_labels": False},
     "model": {"name": "resnet18", "levels": 4, "stem_stride": 2},
-    "train": {"steps": 200, "batch_size": 1},
+    "train": {"steps": 150, "batch_size": 1},
     "optim": ADAMW | {"lr": 3e-3},
 }
 
@@ -44,8 +44,9 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=2)
     given = parser.parse_args()
     data, out = {"data.store": given.store}, given.out
+    pretraining = PRETRAINING | {"train.steps": 150 if given.store.name == "age" else 80}
     starts = {"pretrained": {}, "both": {"model.init_from": PUBLISHED}}
-    runs = [neurocl.train(None, PRETRAINING | data | own | {"run.dir": out / name}) for name, own in starts.items()]
+    runs = [neurocl.train(None, pretraining | data | own | {"run.dir": out / name}) for name, own in starts.items()]
     recipe, keys, labelled = ("finetune", AGE, "all") if given.store.name == "age" else ("segment-few-cpu", DEEP, 1)
     design = {"labelled": labelled, "folds": 1, "seeds": given.seeds}
     neurocl.study(recipe, keys | data, out=out / "study", pretrained=[PUBLISHED, *runs], **design)
