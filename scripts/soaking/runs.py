@@ -93,11 +93,12 @@ def _job(keys: Keys, layout: str, *hooks: Hook, doomed: bool) -> tuple[list[Base
 
 def _finish(keys: Keys, layout: str) -> dict[str, float]:
     """Returns the typical seconds of a start-up, a step and a save."""
-    seconds, last = dict[str, list[float]](), time.monotonic()
+    seconds, last, last_save = dict[str, list[float]](), time.monotonic(), 0.0
     job, events = _job(keys, layout, doomed=False)
     for event, _, now in events:
-        seconds.setdefault(event, []).append(now - last)
-        last = now
+        # Steps go on while a save is written.
+        seconds.setdefault(event, []).append(now - (last_save if event == "saved" else last))
+        last, last_save = now, now if event == "save" else last_save
     require(not any(map(ended, job)), f"an undisturbed job in {keys['run.dir']} failed.")
     return {aim: median(seconds[end]) for aim, end in (("start-up", "started"), ("step", "step"), ("save", "saved"))}
 
