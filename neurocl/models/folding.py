@@ -3,15 +3,13 @@
 import torch
 from torch import Tensor
 
-from neurocl.models.capturing import is_captured
-
 
 def fold(volumes: Tensor, stride: int, quick_layout: bool = False) -> Tensor:
     """`[B, C, X, Y, Z]` to `[B, C * stride^3, X / stride, ...]`."""
     batch, channels, x, y, z = volumes.shape
     cubes = volumes.reshape(batch, channels, x // stride, stride, y // stride, stride, z // stride, stride)
     folded = cubes.permute(0, 1, 3, 5, 7, 2, 4, 6).flatten(1, 4)
-    if quick_layout and folded.device.type == "cpu" and not is_captured():
+    if quick_layout and folded.device.type == "cpu":
         # A CPU trains about a quarter faster in this layout. Its norms then lose digits on large maps, so
         # evaluation does without.
         return torch.empty_like(folded, memory_format=torch.channels_last_3d).copy_(folded)

@@ -129,10 +129,8 @@ def write_bundle(saved: SavedModel, model: Portable, folder: Path) -> Portable:
         )
     for part in ("configs", "models"):
         (folder / part).mkdir()
-    write_program(model, folder / "models/model.pt2", model.description())
-    torch.save(
-        torch.export.load(folder / "models/model.pt2").module().state_dict(prefix="graph."), folder / "models/model.pt"
-    )
+    graph = write_program(model, folder / "models/model.pt2", model.description())
+    torch.save(graph.state_dict(prefix="graph."), folder / "models/model.pt")
     write_json(folder / "configs/inference.json", _inference(model, saved.preprocessing))
     write_json(folder / "configs/metadata.json", _metadata(model, saved))
     _copy_code(folder / "scripts")

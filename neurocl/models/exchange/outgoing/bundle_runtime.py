@@ -4,6 +4,7 @@ import csv
 import logging
 import os
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -79,12 +80,15 @@ class Evaluator:
         self._dataset, self._network, self._inferer, self._device = dataset, network.to(device), inferer, device
         self._out, self._names, self._values = Path(output_dir), names, values
 
+    @cached_property
+    def _root(self) -> str:
+        """The scans' folders below it are kept, since their files may have one name."""
+        return os.path.commonpath([Path(_files(each).first).absolute().parent for each in self._dataset.data])
+
     def _write_mask(self, case: Case, probabilities: np.ndarray, values: list[int]) -> None:
         labels = likeliest_labels(probabilities, case["affine"], case["source"], values)
-        # The scans' folders are kept, since their files may have one name.
-        root = os.path.commonpath([Path(_files(each).first).absolute().parent for each in self._dataset.data])
         scan = Path(case["path"]).absolute()
-        if (file := self._out / f"{stem(str(scan.relative_to(root)))}.nii.gz").exists():
+        if (file := self._out / f"{stem(str(scan.relative_to(self._root)))}.nii.gz").exists():
             raise FileExistsError(f"{file} exists. Choose another --output_dir.")
         file.parent.mkdir(parents=True, exist_ok=True)
         nib.Nifti1Image(labels, case["source"].affine).to_filename(file)

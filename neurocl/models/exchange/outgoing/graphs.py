@@ -40,12 +40,15 @@ def _program(model: Portable) -> torch.export.ExportedProgram:
     return program
 
 
-def write_program(model: Portable, file: Path, description: dict[str, Any]) -> None:
+def write_program(model: Portable, file: Path, description: dict[str, Any]) -> torch.nn.Module:
+    """Returns the graph as it was read back."""
     program = _program(model)
     program.example_inputs = None
     with warnings.catch_warnings(action="ignore"):
         torch.export.save(program, file, extra_files={"neurocl.json": json.dumps(description)})
-        model.check(torch.export.load(file).module(), "The torch.export program")
+        graph = torch.export.load(file).module()
+        model.check(graph, "The torch.export program")
+    return graph
 
 
 def _group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Tensor:
